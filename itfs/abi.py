@@ -1,0 +1,247 @@
+"""The C ABI of every library: one declaration gives the C header and the packing.
+
+Each call's struct starts with its own size and grows only at its end, where zero must mean
+"as before". So a library and a caller of different ages understand each other.
+"""
+
+import enum
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+
+class Dtype(enum.IntEnum):
+    NONE = 0
+    BF16 = 1
+    FP16 = 2
+    FP8 = 3  # float8_e4m3fn
+    FP8FNUZ = 4
+    INT8 = 5
+    INT4 = 6
+    FP32 = 7
+    INT32 = 8
+    INT64 = 9
+
+
+class Activation(enum.IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU2 = 3
+
+
+class Layout(enum.IntEnum):
+    BATCHED = 0  # a plain GEMM is a batch of one
+    CONTIGUOUS = 1
+    MASKED = 2
+    OFFSETS = 3
+
+
+class Mainloop(enum.IntEnum):
+    """A tactic's low byte. Its other bytes belong to the library; zero leaves it the choice."""
+
+    AUTO = 0
+    STREAM = 1
+    STAGED = 2
+    TILE = 3
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    BAD_ARGUMENT = 1
+    DRIVER_ERROR = 2
+
+
+_PACK_CODES = {"const void*": "Q", "void*": "Q", "int64_t": "q", "int32_t": "i"}
+
+
+@dataclass(frozen=True)
+class Field:
+    ctype: str
+    name: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Struct:
+    """`addresses` change with every call; `sizes` are packed once for each kind of call."""
+
+    name: str
+    addresses: tuple[Field, ...]
+    sizes: tuple[Field, ...]
+
+    @cached_property
+    def size(self) -> int:
+        return self.address_packer.size + self._size_packer.size
+
+    @cached_property
+    def address_packer(self) -> struct.Struct:
+        """Packs the struct's size, then the addresses in their order."""
+        return struct.Struct("q" + "".join(_PACK_CODES[f.ctype] for f in self.addresses))
+
+    @cached_property
+    def _size_packer(self) -> struct.Struct:
+        return struct.Struct("".join(_PACK_CODES[f.ctype] for f in self.sizes) + "0q")
+
+    def pack_sizes(self, **values: int) -> bytes:
+        """Packs the rest of the struct; a field that is not named is zero."""
+        packed = self._size_packer.pack(*(values.pop(f.name, 0) for f in self.sizes))
+        if values:
+            raise TypeError(f"{self.name} has no field {', '.join(values)}")
+        return packed
+
+    def declaration(self) -> str:
+        fields = (Field("int64_t", "struct_size", f"sizeof({self.name})"), *self.addresses, *self.sizes)
+        lines = [f"  {f.ctype} {f.name};" + (f" /* {f.note} */" if f.note else "") for f in fields]
+        return "\n".join([f"typedef struct {self.name} {{", *lines, f"}} {self.name};"])
+
+
+def _input(name: str, note: str = "") -> Field:
+    return Field("const void*", name, note)
+
+
+def _output(name: str, note: str = "") -> Field:
+    return Field("void*", name, note)
+
+
+def _i64(name: str, note: str = "") -> Field:
+    return Field("int64_t", name, note)
+
+
+def _i32(name: str, note: str = "") -> Field:
+    return Field("int32_t", name, note)
+
+
+_STREAM = _output("stream", "a CUstream or hipStream_t")
+_DEVICE = _i32("device", "the GPU's ordinal; on the CPU, the number of threads (0: all cores)")
+_TACTIC = _i64("tactic", "0: the library chooses")
+
+MOE = Struct(
+    "itfs_moe_args",
+    addresses=(
+        _STREAM,
+        _input("hidden_states", "[tokens, hidden]"),
+        _input("w1", "[experts, (1 + gated) * inter, hidden], dense"),
+        _input("w2", "[experts, hidden, inter], dense"),
+        _input("topk_weight", "[tokens, topk]"),
+        _input("topk_ids", "[tokens, topk]"),
+        _output("output", "[tokens, hidden]; may be hidden_states"),
+        _output("workspace", "16-byte aligned, with any contents"),
+        _input("fc1_scale", "[experts, row blocks, column blocks], dense; NULL for 16-bit weights"),
+        _input("fc2_scale", "likewise"),
+        _input("fc1_smooth_scale", "[experts, hidden], or NULL"),
+        _input("fc2_smooth_scale", "[experts, inter], or NULL"),
+        _input("per_tensor_quant_scale", "one float, or NULL"),
+        _input("expert_mask", "[global_experts], or NULL"),
+        _input("a8_scale", "floats: the scales of 8-bit hidden_states, else NULL"),
+        _input("w1_bias", "[experts, rows of w1], or NULL"),
+        _input("w2_bias", "[experts, hidden], or NULL"),
+    ),
+    sizes=(
+        _TACTIC,
+        _i64("workspace_bytes"),
+        _i64("hidden_states_stride", "between rows; every stride counts elements"),
+        _i64("output_stride"),
+        _i64("topk_weight_stride"),
+        _i64("topk_ids_stride"),
+        _i64("a8_scale_stride"),
+        _i64("a8_scale_block_stride", "between blocks of 128 columns; 0: one scale a token"),
+        _DEVICE,
+        _i32("tokens"),
+        _i32("topk"),
+        _i32("experts"),
+        _i32("global_experts", "entries of expert_mask, at most 4096"),
+        _i32("hidden"),
+        _i32("inter"),
+        _i32("gated"),
+        _i32("activation"),
+        _i32("a16"),
+        _i32("batch_invariant"),
+        _i32("fc1_block_rows", "rows that share a scale: 1, 32, 64 or 128; 0: all"),
+        _i32("fc1_block_columns", "32, 64 or 128; 0: all"),
+        _i32("fc2_block_rows"),
+        _i32("fc2_block_columns"),
+        _i32("hidden_states_dtype"),
+        _i32("output_dtype"),
+        _i32("topk_weight_dtype"),
+        _i32("topk_ids_dtype"),
+        _i32("fc1_scale_dtype"),
+        _i32("fc2_scale_dtype"),
+        _i32("fc1_smooth_scale_dtype"),
+        _i32("fc2_smooth_scale_dtype"),
+        _i32("expert_mask_dtype", "INT8 (also for bool), INT32 or INT64"),
+        _i32("w1_bias_dtype"),
+        _i32("w2_bias_dtype"),
+    ),
+)
+
+GEMM = Struct(
+    "itfs_gemm_args",
+    addresses=(
+        _STREAM,
+        _input("a", "[m, k]; [groups, m, k] when batched or masked"),
+        _input("a_scale", "floats, one for each row and 128 columns; or NULL"),
+        _input("b", "[groups, n, k]"),
+        _input("b_scale", "floats, one for each 128 x 128 block; NULL exactly when a_scale is"),
+        _input("alpha", "one float that scales the result, or NULL"),
+        _input("selector", "m_indices, masked_m or offsets"),
+        _output("out", "a's leading sizes, then n"),
+    ),
+    sizes=(
+        _TACTIC,
+        _i64("a_stride", "between rows; every stride counts elements"),
+        _i64("a_group_stride"),
+        _i64("a_scale_stride"),
+        _i64("a_scale_block_stride"),
+        _i64("a_scale_group_stride"),
+        _i64("b_stride"),
+        _i64("b_group_stride"),
+        _i64("b_scale_stride"),
+        _i64("b_scale_block_stride"),
+        _i64("b_scale_group_stride"),
+        _i64("out_stride"),
+        _i64("out_group_stride"),
+        _DEVICE,
+        _i32("layout"),
+        _i32("groups"),
+        _i32("m"),
+        _i32("n"),
+        _i32("k"),
+        _i32("expected_m", "a hint: live rows of a masked group"),
+        _i32("b_prepared", "b is in the low-latency layout [k / 128, n, 128]"),
+        _i32("alpha_bits", "a float's bits, used when alpha is NULL; 0 means 1.0"),
+        _i32("a_dtype", "FP8 or FP8FNUZ"),
+        _i32("out_dtype", "BF16 or FP16"),
+        _i32("selector_dtype"),
+    ),
+)
+
+SORTING = Struct(
+    "itfs_sorting_args",
+    addresses=(
+        _STREAM,
+        _input("topk_ids", "[tokens, topk]"),
+        _input("topk_weight", "[tokens, topk]"),
+        _input("expert_mask", "[experts], or NULL"),
+        _output("sorted_token_ids", "int32 [tokens * topk + experts * block_size - topk]"),
+        _output("sorted_weights", "float, as long"),
+        _output("sorted_expert_ids", "int32, one for each block"),
+        _output("num_valid_ids", "int32 [num_valid_count]"),
+    ),
+    sizes=(
+        _i64("topk_ids_stride", "between rows, in elements"),
+        _i64("topk_weight_stride"),
+        _DEVICE,
+        _i32("tokens"),
+        _i32("topk"),
+        _i32("experts"),
+        _i32("block_size"),
+        _i32("num_valid_count", "1 or 2"),
+        _i32("topk_ids_dtype"),
+        _i32("topk_weight_dtype"),
+        _i32("expert_mask_dtype"),
+    ),
+)
+
+STRUCTS = {"moe": MOE, "gemm": GEMM, "sorting": SORTING}
+ENUMS = (Dtype, Activation, Layout, Mainloop, Status)

@@ -1,0 +1,62 @@
+"""Every library that can be built: the targets, and the configs of each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    driver: str  # "cuda", "hip" or "cpu": the launcher's driver layer
+    serves: str
+
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        Target("sm_80", "cuda", "A100, A10, L4, L40S, RTX 30 and 40"),
+        Target("sm_90a", "cuda", "H100, H200, H20"),
+        Target("sm_100", "cuda", "B200, B300"),
+        Target("sm_120", "cuda", "RTX 50, RTX PRO 6000"),
+        Target("compute_90", "cuda", "later NVIDIA GPUs, as PTX"),
+        Target("gfx942", "hip", "MI300X, MI325X"),
+        Target("gfx950", "hip", "MI350X, MI355X"),
+        Target("cpu", "cpu", "any CPU"),
+    )
+}
+
+# The weight types of each operation. Sizes, scales, activations and the dtypes of the other
+# tensors are run-time arguments, so one library serves a model at any token count.
+WEIGHTS = {
+    "moe": ("bf16", "fp16", "fp8", "fp8fnuz", "int8", "int4"),
+    "gemm": ("fp8", "fp8fnuz"),
+    "sorting": ("",),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """One library: an operation on one weight type, for one architecture."""
+
+    op: str
+    weights: str
+    arch: str
+    fixed_n_k: tuple[int, int] | None = None  # only the tuner builds a GEMM for fixed sizes
+
+    @property
+    def name(self) -> str:
+        sizes = "x".join(map(str, self.fixed_n_k or ()))
+        return "_".join(filter(None, (self.op, self.weights, sizes)))
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        """The macros that the kernels and the launcher are both compiled with."""
+        defines: dict[str, int | str] = {}
+        if self.weights:
+            defines["ITFS_WEIGHTS"] = f"k{self.weights.capitalize()}"
+        if self.fixed_n_k:
+            defines["ITFS_FIXED_N"], defines["ITFS_FIXED_K"] = self.fixed_n_k
+        return defines
+
+
+def configs(arch: str) -> list[Config]:
+    return [Config(op, weights, arch) for op, types in WEIGHTS.items() for weights in types]
