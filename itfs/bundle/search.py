@@ -1,0 +1,60 @@
+"""Finds a library among the bundles of this process. Nothing here writes, compiles or imports torch."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from itfs.bundle import manifest
+from itfs.bundle.manifest import Manifest
+
+
+class Named(Protocol):
+    """A catalogue config, or a user's kernel."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def arch(self) -> str: ...
+
+
+_folders: list[str] = []
+_listeners: list[Callable[[], None]] = []
+
+
+def load_bundle(path: str | os.PathLike[str]) -> None:
+    """Serves later calls from this bundle, ahead of those loaded before and of ITFS_BUNDLE's."""
+    _folders.insert(0, str(_open(path).folder))
+    for listener in _listeners:
+        listener()
+
+
+def on_load(listener: Callable[[], None]) -> None:
+    """Has `listener` called after each load_bundle, so that it can forget what it found before."""
+    _listeners.append(listener)
+
+
+def loaded() -> list[Manifest]:
+    """The bundles in the order of search. Read afresh, since a running server's may be rebuilt."""
+    from_environment = filter(None, os.environ.get("ITFS_BUNDLE", "").split(os.pathsep))
+    return [_open(folder) for folder in dict.fromkeys([*_folders, *from_environment])]
+
+
+def lookup(config: Named) -> Path | None:
+    """The config's library in the first bundle that has it.
+
+    Only the name and the architecture count, so a bundle outlives the release that built it.
+    """
+    role = manifest.library_role(config.arch, config.name)
+    return next((bundle.checked_path(role) for bundle in loaded() if role in bundle.entries), None)
+
+
+def tuning_files() -> list[Path]:
+    return [bundle.checked_path(manifest.TUNING) for bundle in loaded() if manifest.TUNING in bundle.entries]
+
+
+def _open(folder: str | os.PathLike[str]) -> Manifest:
+    bundle = manifest.read(folder)
+    bundle.require_this_host()
+    return bundle

@@ -1,0 +1,83 @@
+"""Adds files to a bundle. Whenever it is interrupted, the manifest on disk names whole, matching files."""
+
+import os
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from itfs.bundle import manifest
+from itfs.bundle.manifest import Entry, Manifest
+from itfs.errors import Error
+
+LOCK_SECONDS = 60
+_STAGED = ".staged"
+_PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Content:
+    data: bytes
+    inputs: str = ""
+
+
+def existing(folder: Path) -> Manifest:
+    """The bundle that is in `folder`, or an empty one."""
+    if not os.path.lexists(folder / manifest.FILE_NAME):
+        return Manifest(Path(os.path.realpath(folder)), platform.machine(), {})
+    bundle = manifest.read(folder)
+    bundle.require_this_host()
+    return bundle
+
+
+def add(folder: Path, contents: Mapping[str, Content]) -> Manifest:
+    """Puts each role's content in the bundle, which keeps its other files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock", timeout=LOCK_SECONDS):
+            return _add(existing(folder), contents)
+    except Timeout:
+        raise Error(f"another process has been writing to {folder} for {LOCK_SECONDS} s") from None
+    except OSError as error:
+        raise Error(f"cannot write the bundle {folder}: {error}") from None
+
+
+def _add(bundle: Manifest, contents: Mapping[str, Content]) -> Manifest:
+    # C programs rely on fixed file names, yet a file that the manifest names must not change.
+    # So one manifest switches to copies under other names, and a second switches back.
+    staged, final = dict(bundle.entries), dict(bundle.entries)
+    for role, content in contents.items():
+        final[role] = staged[role] = Entry(_path_of(role), manifest.sha256(content.data), content.inputs)
+        if role in bundle.entries and bundle.entries[role].sha256 != final[role].sha256:
+            staged[role] = replace(final[role], path=final[role].sha256 + _STAGED)
+    for entries in (staged, final):
+        for role, content in contents.items():
+            _write(bundle.folder / entries[role].path, content.data)
+        bundle = replace(bundle, entries=entries)
+        _write(bundle.folder / manifest.FILE_NAME, bundle.encode())
+    for path in bundle.folder.glob("?" * 64 + _STAGED):
+        if all(entry.path != path.name for entry in final.values()):
+            path.unlink()
+    return bundle
+
+
+def _path_of(role: str) -> str:
+    return {manifest.HEADER: "itfs.h", manifest.TUNING: "tuning.json"}.get(role, f"{role}.so")
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Replaces the file by a rename, since a running process may have the old one mapped."""
+    if path.is_file() and not path.is_symlink() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(_PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
