@@ -1,0 +1,198 @@
+// asm_moe on the CPU. Tokens go through in chunks: sort the slots by expert, then fc1, then fc2.
+// All between the input and the output is float; only per_tensor_quant_scale quantises.
+#pragma once
+#include "../params.h"
+#include "routing.h"
+#include "threads.h"
+#include "tile.h"
+
+namespace itfs::cpu {
+
+constexpr int kMostLocalExperts = 1024;
+constexpr int kInputScaleBlock = 128;
+constexpr Grid kInt8Grid{127, 1, 0}, kFp8Grid{448, 0x1p-9f, 0.125f}, kFp8fnuzGrid{240, 0x1p-10f, 0.125f};
+constexpr Grid kInputGrid = ITFS_WEIGHTS == kInt8 ? kInt8Grid : ITFS_WEIGHTS == kFp8fnuz ? kFp8fnuzGrid : kFp8Grid;
+
+struct Slot {
+  int32_t token;
+  float weight;
+};
+
+inline int64_t scratch_bytes_per_token(const itfs_moe_args& args) {
+  return (args.hidden + int64_t(args.topk) * args.inter) * sizeof(float) + args.topk * sizeof(Slot);
+}
+
+// As many as fit in the memory that 16-bit intermediates of all tokens would take, plus a little.
+inline int chunk_tokens(const itfs_moe_args& args) {
+  constexpr int64_t kMostTokens = 4096, kSpareBytes = 15 << 20;
+  const int64_t budget = int64_t(args.tokens) * args.topk * (args.inter + args.hidden) * 2 + kSpareBytes;
+  return least(least(args.tokens, kMostTokens), budget / scratch_bytes_per_token(args));
+}
+
+inline Matrix expert_weights(const void* array, int expert, int rows, int columns, Scales scales) {
+  scales.column_stride = 1;
+  scales.row_stride = scales.block_columns ? blocks_of(columns, scales.block_columns) : 1;
+  scales.first = expert * scales.row_stride * (scales.block_rows ? blocks_of(rows, scales.block_rows) : 1);
+  return {array, ITFS_WEIGHTS, int64_t(expert) * rows * columns, columns, scales};
+}
+
+// `values` += or *= a part of an optional array.
+inline void add_bias(float* values, int count, const void* bias, int dtype, int64_t index) {
+  if (!bias) return;
+  Sums terms;
+  best_loops().decode(terms, bias, dtype, index, count, 1);
+  best_loops().add_scaled(values, terms, 1, count);
+}
+
+inline void smooth(float* values, int count, const void* scale, int dtype, int64_t index) {
+  if (!scale) return;
+  Strip factors;
+  best_loops().decode(factors, scale, dtype, index, count, 1);
+  best_loops().multiply(values, factors, count);
+}
+
+class Chunk {
+ public:
+  Chunk(const itfs_moe_args& args, int first_token, int tokens)
+      : args(args), first_token(first_token), tokens(tokens), outputs(static_cast<float*>(args.workspace)),
+        activated(outputs + int64_t(tokens) * args.hidden),
+        slots(reinterpret_cast<Slot*>(activated + int64_t(tokens) * args.topk * args.inter)) {}
+
+  void run(const Routing& routing, int threads) {
+    sort(routing);
+    const int row_tiles = first_tile[args.experts];
+    const int width1 = tile_width(kTileColumns / (args.gated ? 2 : 1), args.inter, row_tiles, threads);
+    parallel_for(threads, row_tiles * blocks_of(args.inter, width1), [&](int64_t task) {
+      const int column = task / row_tiles * width1;
+      fc1(tile_at(task % row_tiles), column, least(width1, args.inter - column));
+    });
+    // Every input row has been read by now, so the output may be the input.
+    const int width2 = tile_width(kTileColumns, args.hidden, 1, threads);
+    parallel_for(threads, blocks_of(args.hidden, width2),
+                 [&](int64_t task) { combine(task * width2, least(width2, args.hidden - task * width2)); });
+  }
+
+ private:
+  struct Tile {
+    int expert, first_slot, rows;
+  };
+
+  void sort(const Routing& routing) {
+    int next[kMostLocalExperts] = {};
+    routing.for_each_slot(first_token, tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
+    first_slot[0] = first_tile[0] = 0;
+    for (int expert = 0; expert < args.experts; ++expert) {
+      first_slot[expert + 1] = first_slot[expert] + next[expert];
+      first_tile[expert + 1] = first_tile[expert] + blocks_of(next[expert], kTileRows);
+      next[expert] = first_slot[expert];
+    }
+    routing.for_each_slot(first_token, tokens, args.topk, [&](int token, int slot, int expert) {
+      const int64_t index = token * args.topk_weight_stride + slot;
+      slots[next[expert]++] = {token, read_float(args.topk_weight, args.topk_weight_dtype, index)};
+    });
+  }
+
+  Tile tile_at(int index) const {
+    int expert = 0;
+    for (int high = args.experts; high - expert > 1;) {
+      const int middle = (expert + high) / 2;
+      (first_tile[middle] <= index ? expert : high) = middle;
+    }
+    const int first = first_slot[expert] + (index - first_tile[expert]) * kTileRows;
+    return {expert, first, int(least(kTileRows, first_slot[expert + 1] - first))};
+  }
+
+  void load_input(float* to, int token, int expert, int column, int count) const {
+    const Scales scales{args.a8_scale, ITFS_DTYPE_FP32, 0, args.a8_scale_stride, args.a8_scale_block_stride, 1,
+                        args.a8_scale_block_stride ? kInputScaleBlock : 0};
+    Matrix{args.hidden_states, args.hidden_states_dtype, 0, args.hidden_states_stride, scales}.decode(
+        to, token, column, count);
+    smooth(to, count, args.fc1_smooth_scale, args.fc1_smooth_scale_dtype, int64_t(expert) * args.hidden + column);
+    if (args.per_tensor_quant_scale)
+      best_loops().quantise(to, count, read<float>(args.per_tensor_quant_scale), kInputGrid);
+  }
+
+  // Computes `width` columns of h. When gated, the tile holds their gate rows and then their up rows.
+  void fc1(Tile tile, int column, int width) const {
+    const int parts = args.gated ? 2 : 1;
+    const Scales scales{args.fc1_scale, args.fc1_scale_dtype, 0, 0, 0, args.fc1_block_rows, args.fc1_block_columns};
+    const Matrix w1 = expert_weights(args.w1, tile.expert, parts * args.inter, args.hidden, scales);
+    const auto weight_row = [&](int c) { return column + (c < width ? c : args.inter + c - width); };
+    const auto load_row = [&](float* to, int r, int k, int count) {
+      load_input(to, slots[tile.first_slot + r].token, tile.expert, k, count);
+    };
+    alignas(64) Sums sums[kTileRows];
+    multiply_tile(sums, tile.rows, parts * width, args.hidden, load_row, w1, weight_row);
+
+    const int64_t experts_before = int64_t(tile.expert) * args.inter;
+    for (int r = 0; r < tile.rows; ++r) {
+      float* u = sums[r];
+      for (int c = 0; c < parts * width; c += width)
+        add_bias(u + c, width, args.w1_bias, args.w1_bias_dtype, parts * experts_before + weight_row(c));
+      best_loops().activate(u, width, args.activation);
+      if (args.gated) best_loops().multiply(u, u + width, width);
+      smooth(u, width, args.fc2_smooth_scale, args.fc2_smooth_scale_dtype, experts_before + column);
+      __builtin_memcpy(activated_row(tile.first_slot + r) + column, u, width * sizeof(float));
+    }
+  }
+
+  // Adds one tile's part to `totals`, which is [tokens, width].
+  void fc2(Tile tile, int column, int width, float* totals) const {
+    const Scales scales{args.fc2_scale, args.fc2_scale_dtype, 0, 0, 0, args.fc2_block_rows, args.fc2_block_columns};
+    const Matrix w2 = expert_weights(args.w2, tile.expert, args.hidden, args.inter, scales);
+    const auto load_row = [&](float* to, int r, int k, int count) {
+      __builtin_memcpy(to, activated_row(tile.first_slot + r) + k, count * sizeof(float));
+    };
+    alignas(64) Sums sums[kTileRows];
+    multiply_tile(sums, tile.rows, width, args.inter, load_row, w2, [&](int c) { return column + c; });
+    for (int r = 0; r < tile.rows; ++r) {
+      const Slot slot = slots[tile.first_slot + r];
+      add_bias(sums[r], width, args.w2_bias, args.w2_bias_dtype, int64_t(tile.expert) * args.hidden + column);
+      best_loops().add_scaled(totals + (slot.token - first_token) * width, sums[r], slot.weight, width);
+    }
+  }
+
+  // One task owns some columns of all tokens and adds the experts in order, whatever the thread count.
+  void combine(int column, int width) const {
+    float* totals = outputs + int64_t(column) * tokens;
+    __builtin_memset(totals, 0, tokens * width * sizeof(float));
+    for (int index = 0; index < first_tile[args.experts]; ++index) fc2(tile_at(index), column, width, totals);
+    for (int t = 0; t < tokens; ++t) {
+      const int64_t index = (first_token + t) * args.output_stride + column;
+      write_row(args.output, args.output_dtype, index, totals + t * width, width, 1);
+    }
+  }
+
+  float* activated_row(int slot) const { return activated + int64_t(slot) * args.inter; }
+
+  const itfs_moe_args& args;
+  const int first_token, tokens;
+  float* const outputs;    // tokens * hidden
+  float* const activated;  // [slots, inter]
+  Slot* const slots;       // sorted by expert
+  int first_slot[kMostLocalExperts + 1], first_tile[kMostLocalExperts + 1];
+};
+
+}  // namespace itfs::cpu
+
+namespace itfs {
+
+inline int64_t workspace_bytes(const itfs_moe_args& args) {
+  return cpu::chunk_tokens(args) * cpu::scratch_bytes_per_token(args);
+}
+
+inline int run(const itfs_moe_args& args) {
+  const int global_experts = args.expert_mask ? args.global_experts : args.experts;
+  cpu::Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, global_experts);
+  if (const int status = routing.apply_mask(args.expert_mask, args.expert_mask_dtype)) return status;
+  if (routing.local_experts != args.experts)
+    return fail(ITFS_STATUS_BAD_ARGUMENT, "expert_mask must hold a 1 for each of w1's %d experts, got %d ones.",
+                args.experts, routing.local_experts);
+
+  const int threads = cpu::thread_count(args.device), chunk = cpu::chunk_tokens(args);
+  for (int token = 0; token < args.tokens; token += chunk)
+    cpu::Chunk(args, token, cpu::least(chunk, args.tokens - token)).run(routing, threads);
+  return ITFS_STATUS_OK;
+}
+
+}  // namespace itfs

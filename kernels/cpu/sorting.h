@@ -1,0 +1,39 @@
+// moe_sorting on the CPU: a counting sort.
+#pragma once
+#include "routing.h"
+
+namespace itfs {
+
+inline int run(const itfs_sorting_args& args) {
+  cpu::Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, args.experts);
+  if (const int status = routing.apply_mask(args.expert_mask, args.expert_mask_dtype)) return status;
+
+  int32_t* token_ids = static_cast<int32_t*>(args.sorted_token_ids);
+  int32_t* expert_ids = static_cast<int32_t*>(args.sorted_expert_ids);
+  float* weights = static_cast<float*>(args.sorted_weights);
+  const int64_t block = args.block_size;
+  const int64_t length = cpu::most(0, int64_t(args.tokens) * args.topk + args.experts * block - args.topk);
+
+  int64_t next[cpu::kMostGlobalExperts] = {}, blocks = 0;
+  routing.for_each_slot(0, args.tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
+  for (int64_t i = 0; i < length; ++i) token_ids[i] = args.topk << 24 | args.tokens, weights[i] = 0;
+  for (int64_t i = 0; i < cpu::blocks_of(length, block); ++i) expert_ids[i] = -1;
+  for (int expert = 0; expert < routing.local_experts; ++expert) {
+    const int64_t end = blocks + cpu::blocks_of(next[expert], block);
+    next[expert] = blocks * block;
+    for (; blocks < end; ++blocks)
+      if (blocks * block < length) expert_ids[blocks] = expert;
+  }
+
+  routing.for_each_slot(0, args.tokens, args.topk, [&](int token, int slot, int expert) {
+    const int64_t at = next[expert]++;
+    if (at >= length) return;  // the format's length can fall short when topk exceeds the expert count
+    token_ids[at] = slot << 24 | token;
+    weights[at] = cpu::read_float(args.topk_weight, args.topk_weight_dtype, token * args.topk_weight_stride + slot);
+  });
+  const int32_t counts[] = {int32_t(blocks * block), args.tokens};
+  __builtin_memcpy(args.num_valid_ids, counts, args.num_valid_count * sizeof(int32_t));
+  return ITFS_STATUS_OK;
+}
+
+}  // namespace itfs
