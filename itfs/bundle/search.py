@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from itfs import settings
 from itfs.bundle import manifest
 from itfs.bundle.manifest import Manifest
 
@@ -19,13 +20,13 @@ class Named(Protocol):
     def arch(self) -> str: ...
 
 
-_folders: list[str] = []
+_folders: list[Path] = []
 _listeners: list[Callable[[], None]] = []
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
     """Serves later calls from this bundle, ahead of those loaded before and of ITFS_BUNDLE's."""
-    _folders.insert(0, str(_open(path).folder))
+    _folders.insert(0, _open(path).folder)
     for listener in _listeners:
         listener()
 
@@ -37,8 +38,7 @@ def on_load(listener: Callable[[], None]) -> None:
 
 def loaded() -> list[Manifest]:
     """The bundles in the order of search. Read afresh, since a running server's may be rebuilt."""
-    from_environment = filter(None, os.environ.get("ITFS_BUNDLE", "").split(os.pathsep))
-    return [_open(folder) for folder in dict.fromkeys([*_folders, *from_environment])]
+    return [_open(folder) for folder in dict.fromkeys([*_folders, *settings.bundles()])]
 
 
 def lookup(config: Named) -> Path | None:

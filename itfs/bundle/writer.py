@@ -1,18 +1,17 @@
 """Adds files to a bundle. Whenever it is interrupted, the manifest on disk names whole, matching files."""
 
+import fcntl
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from itfs.bundle import manifest
 from itfs.bundle.manifest import Entry, Manifest
 from itfs.errors import Error
 
-LOCK_SECONDS = 60
 _STAGED = ".staged"
 _PARTIAL = ".partial"
 
@@ -36,10 +35,8 @@ def add(folder: Path, contents: Mapping[str, Content]) -> Manifest:
     """Puts each role's content in the bundle, which keeps its other files."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock", timeout=LOCK_SECONDS):
+        with _locked(folder):
             return _add(existing(folder), contents)
-    except Timeout:
-        raise Error(f"another process has been writing to {folder} for {LOCK_SECONDS} s") from None
     except OSError as error:
         raise Error(f"cannot write the bundle {folder}: {error}") from None
 
@@ -61,6 +58,18 @@ def _add(bundle: Manifest, contents: Mapping[str, Content]) -> Manifest:
         if all(entry.path != path.name for entry in final.values()):
             path.unlink()
     return bundle
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Lets builds share a folder. Locking the folder itself leaves no lock file to be shipped."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _path_of(role: str) -> str:
