@@ -1,0 +1,25 @@
+"""Fused mixture-of-experts and FP8 GEMM kernels for NVIDIA GPUs, AMD GPUs and CPUs."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each public name and its module. They load on first use, so that building a bundle needs no torch.
+_PUBLIC = {
+    "Error": "itfs.errors",
+    "Kernel": "itfs.runtime.kernel",
+    "load_bundle": "itfs.bundle",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'itfs' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_PUBLIC[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PUBLIC})

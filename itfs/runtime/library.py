@@ -1,0 +1,108 @@
+"""Finds a config's library (memory, bundles, disk cache, build) and calls it through ctypes."""
+
+import ctypes
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from itfs import bundle, settings
+from itfs.abi import Status
+from itfs.catalogue import Config
+from itfs.errors import Error
+from itfs.log import timed
+from itfs.runtime.memo import call_cache
+
+__all__ = ["Library", "Plan", "call_cache", "find", "load", "stand_in_drivers"]
+
+stand_in_drivers: dict[str, str] = {}  # by arch; set through devices.override
+_found: dict[Config, "Library"] = call_cache()
+_MAX_TACTICS = 1024
+
+
+class Plan(NamedTuple):
+    tactic: int
+    workspace_bytes: int
+    description: str
+
+
+class _CPlan(ctypes.Structure):
+    _fields_ = (
+        ("tactic", ctypes.c_int64),
+        ("workspace_bytes", ctypes.c_int64),
+        ("description", ctypes.c_char * 240),
+    )
+
+
+class Library:
+    """A loaded launcher. `packed` is always the operation's C struct."""
+
+    def __init__(self, path: Path, op: str, driver_path: str | None = None) -> None:
+        self.path, self._op = path, op
+        try:
+            self._dll = _open_with_driver(path, driver_path) if driver_path else ctypes.CDLL(str(path))
+            launch = self._dll[f"itfs_{op}"]
+            self._dll.itfs_last_error.restype = self._dll.itfs_build_id.restype = ctypes.c_char_p
+        except (OSError, AttributeError) as error:
+            raise Error(f"can't load {path}: {error}") from None
+        launch.argtypes = (ctypes.c_char_p,)
+        self.launch: Callable[[bytes], int] = launch
+        self.build_id: str = self._dll.itfs_build_id().decode()
+
+    def raise_for(self, status: int) -> None:
+        if status != Status.OK:
+            message = self._dll.itfs_last_error().decode(errors="replace")
+            raise ValueError(message) if status == Status.BAD_ARGUMENT else Error(message)
+
+    def plan(self, packed: bytes, processors: int = 0) -> Plan:
+        plan = _CPlan()
+        self.raise_for(getattr(self._dll, f"itfs_{self._op}_plan")(packed, processors, ctypes.byref(plan)))
+        return Plan(plan.tactic, plan.workspace_bytes, plan.description.decode())
+
+    def tactics(self, packed: bytes, processors: int = 0) -> list[int]:
+        tactics, count = (ctypes.c_int64 * _MAX_TACTICS)(), ctypes.c_int32(_MAX_TACTICS)
+        function = getattr(self._dll, f"itfs_{self._op}_tactics")
+        self.raise_for(function(packed, processors, tactics, ctypes.byref(count)))
+        return tactics[: count.value]
+
+
+def find(config: Config) -> Library:
+    library = _found.get(config)
+    if library is None:
+        with timed(f"finding {config.name} for {config.arch}"):
+            path = bundle.lookup(config) or _build(config)
+            library = _found[config] = load(path, config.op, stand_in_drivers.get(config.arch))
+    return library
+
+
+@functools.cache
+def load(path: Path, op: str, driver_path: str | None) -> Library:
+    return Library(path, op, driver_path)
+
+
+def _build(config: Config) -> Path:
+    if settings.no_jit():
+        raise Error(
+            f"{config.name} for {config.arch} is in no bundle, and ITFS_NO_JIT forbids building it. Run "
+            f"`itfs build --config {config.name} --arch {config.arch} -o DIR` and set ITFS_BUNDLE=DIR."
+        )
+    from itfs.build.launcher import Launcher  # serving from a bundle never loads the builder
+
+    return Launcher.of(config).build()
+
+
+def _open_with_driver(path: Path, driver_path: str) -> ctypes.CDLL:
+    """A library binds its driver once, so each driver gets its own copy of the library."""
+    with tempfile.TemporaryDirectory(prefix="itfs-") as folder:
+        dll = ctypes.CDLL(shutil.copy(path, folder))
+    dll.itfs_use_driver(_kept(driver_path))
+    return dll
+
+
+@functools.cache
+def _kept(path: str) -> bytes:
+    """Bytes that outlive the call, since the library reads the path only at its first launch."""
+    return os.fsencode(path)

@@ -1,0 +1,86 @@
+"""Every environment variable that the package reads. Each is read when needed; empty means unset."""
+
+import logging
+import os
+import shlex
+from pathlib import Path
+
+from itfs.errors import Error
+
+
+def cache_dir() -> Path | None:
+    """None when nothing names a folder and the user has no home."""
+    if folder := _path("ITFS_CACHE_DIR"):
+        return folder
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "itfs")
+    return None
+
+
+def bundles() -> list[str]:
+    return [folder for folder in os.environ.get("ITFS_BUNDLE", "").split(os.pathsep) if folder]
+
+
+def no_jit() -> bool:
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return _choice("ITFS_NO_JIT", *yes, *no) in yes
+
+
+def tuning_file() -> Path | None:
+    return _path("ITFS_TUNING_FILE")
+
+
+def log_level(variable: str = "ITFS_LOG_LEVEL") -> int | None:
+    name = _choice(variable, "debug", "info", "warning", "error", "critical")
+    return getattr(logging, name.upper()) if name else None
+
+
+def cxx() -> list[str]:
+    """A program's path as it stands, or a command such as "ccache g++"."""
+    command = os.environ.get("CXX", "").strip() or "g++"
+    return [command] if os.path.isfile(command) else _words("CXX") or [command]
+
+
+def nvcc() -> str | None:
+    return os.environ.get("ITFS_NVCC") or None
+
+
+def cuda_home() -> Path | None:
+    return _path("CUDA_HOME")
+
+
+def rocm_path() -> Path | None:
+    return _path("ROCM_PATH")
+
+
+def cuda_compiler() -> str:
+    return _choice("ITFS_CUDA_COMPILER", "nvrtc", "nvcc") or "nvrtc"
+
+
+def dump_dir() -> Path | None:
+    return _path("ITFS_DUMP_DIR")
+
+
+def kernel_flags() -> list[str]:
+    """For work on the kernels: extra flags for both their compiler and the launcher's."""
+    return _words("ITFS_KERNEL_FLAGS")
+
+
+def _path(variable: str) -> Path | None:
+    value = os.environ.get(variable)
+    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+
+
+def _choice(variable: str, *choices: str) -> str:
+    value = os.environ.get(variable, "").strip().lower()
+    if value and value not in choices:
+        raise Error(f"{variable} must be one of {', '.join(choices)}; got {os.environ[variable]!r}")
+    return value
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise Error(f"{variable}={os.environ[variable]!r} can't be split into words: {error}") from None
