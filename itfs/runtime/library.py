@@ -20,6 +20,7 @@ __all__ = ["Library", "Plan", "call_cache", "find", "load", "stand_in_drivers"]
 
 stand_in_drivers: dict[str, str] = {}  # by arch; set through devices.override
 _found: dict[Config, "Library"] = call_cache()
+_opened: dict[Path, list[int]] = {}  # the inodes that each path has had
 _MAX_TACTICS = 1024
 
 
@@ -43,7 +44,7 @@ class Library:
     def __init__(self, path: Path, op: str, driver_path: str | None = None) -> None:
         self.path, self._op = path, op
         try:
-            self._dll = _open_with_driver(path, driver_path) if driver_path else ctypes.CDLL(str(path))
+            self._dll = _open_with_driver(path, driver_path) if driver_path else _open(path)
             launch = self._dll[f"itfs_{op}"]
             self._dll.itfs_last_error.restype = self._dll.itfs_build_id.restype = ctypes.c_char_p
         except (OSError, AttributeError) as error:
@@ -78,8 +79,12 @@ def find(config: Config) -> Library:
     return library
 
 
-@functools.cache
 def load(path: Path, op: str, driver_path: str | None) -> Library:
+    return _load(path, path.stat().st_ino, op, driver_path)
+
+
+@functools.cache
+def _load(path: Path, inode: int, op: str, driver_path: str | None) -> Library:
     return Library(path, op, driver_path)
 
 
@@ -92,6 +97,14 @@ def _build(config: Config) -> Path:
     from itfs.build.launcher import Launcher  # serving from a bundle never loads the builder
 
     return Launcher.of(config).build()
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    """dlopen knows a library by its name, so a file that was replaced needs another spelling."""
+    inodes, inode = _opened.setdefault(path, []), path.stat().st_ino
+    if inode not in inodes:
+        inodes.append(inode)
+    return ctypes.CDLL(f"{path.parent}/{'./' * inodes.index(inode)}{path.name}")
 
 
 def _open_with_driver(path: Path, driver_path: str) -> ctypes.CDLL:

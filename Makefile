@@ -1,0 +1,44 @@
+# Each target sets up what it needs in a virtual environment. PYTHON picks the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+# The shipped cubins need this NVRTC, whichever CUDA release torch brings.
+NVRTC := "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.9.*"
+
+.PHONY: demo test lint binaries clean
+
+demo: $(VENV)/installed
+	$(BIN)/itfs demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+binaries: $(VENV)/nvrtc/installed
+	$(VENV)/nvrtc/bin/python -m itfs.build.binaries $(ARGS)
+
+clean:
+	rm -rf $(VENV) dist
+
+# A torch that PYTHON already has is reused, since it was chosen for this machine's GPU.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	site=$$($(PYTHON) -c 'import importlib.metadata as m; print(m.distribution("torch").locate_file(""))' 2>/dev/null) \
+	  && echo "$$site" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth" \
+	  || $(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/nvrtc/installed:
+	$(PYTHON) -m venv $(VENV)/nvrtc
+	$(VENV)/nvrtc/bin/pip install --quiet $(NVRTC)
+	touch $@
