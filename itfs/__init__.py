@@ -7,6 +7,16 @@ __version__ = "0.1.0"
 
 # Each public name and its module. They load on first use, so that building a bundle needs no torch.
 _PUBLIC = {
+    "asm_moe": "itfs.ops.moe",
+    "moe_workspace_size": "itfs.ops.moe",
+    "moe_sorting": "itfs.ops.sorting",
+    "quantize": "itfs.ops.weights",
+    "from_aiter": "itfs.ops.weights",
+    "fp8_gemm": "itfs.ops.gemm",
+    "fp8_grouped_gemm": "itfs.ops.gemm",
+    "mm_fp8": "itfs.ops.gemm",
+    "prepare_low_latency_gemm_weights": "itfs.ops.weights",
+    "autotune": "itfs.ops.tuner",
     "Error": "itfs.errors",
     "Kernel": "itfs.runtime.kernel",
     "load_bundle": "itfs.bundle",

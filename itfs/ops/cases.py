@@ -1,0 +1,202 @@
+"""Seeded Gaussian arguments for every mode, for the commands, the benchmarks and the tests."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itfs.ops import weights
+from itfs.ops.checks import ceil_div
+
+FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+QUANTIZED: dict[str, torch.dtype | str] = {"fp8": FP8, "fp8fnuz": FNUZ, "int8": torch.int8, "int4": "int4"}
+GEMM_LAYOUTS = ("normal", "batched", "contiguous", "masked", "offsets")
+_CHUNK_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Mode:
+    weights: str  # as the catalogue names them
+    scales: str | tuple[int, int] = "channel"  # "tensor", "channel" or a block's shape
+    smooth: bool = False
+    a16: bool = False
+    fixed_scale: bool = False  # per_tensor_quant_scale
+    input: torch.dtype | None = None  # of hidden_states that is already 8-bit
+
+    @property
+    def multiple(self) -> int:
+        """What the hidden and intermediate sizes must be multiples of."""
+        return {"bf16": 8, "fp16": 8, "int4": 32}.get(self.weights, 16)
+
+
+MODES = {
+    "bf16": Mode("bf16"),
+    "fp16": Mode("fp16"),
+    "fp8": Mode("fp8"),
+    "fp8_tensor": Mode("fp8", "tensor"),
+    "fp8_block": Mode("fp8", (128, 128)),
+    "fp8_block64": Mode("fp8", (64, 64)),
+    "fp8_block32": Mode("fp8", (32, 32)),
+    "fp8_smooth": Mode("fp8", smooth=True),
+    "fp8_a16": Mode("fp8", a16=True),
+    "fp8_static": Mode("fp8", "tensor", fixed_scale=True),
+    "fp8_input": Mode("fp8", input=FP8),
+    "fp8_block_input": Mode("fp8", (128, 128), input=FP8),
+    "fp8fnuz": Mode("fp8fnuz"),
+    "fp8fnuz_block": Mode("fp8fnuz", (128, 128)),
+    "int8": Mode("int8"),
+    "int8_block": Mode("int8", (128, 128)),
+    "int8_smooth": Mode("int8", smooth=True),
+    "int8_a16": Mode("int8", smooth=True, a16=True),
+    "int8_static": Mode("int8", smooth=True, fixed_scale=True),
+    "int8_input": Mode("int8", input=torch.int8),
+    "int4": Mode("int4"),
+    "int4_group": Mode("int4", (1, 128)),
+    "int4_a16": Mode("int4", a16=True),
+}
+
+
+class Draw:
+    """Seeded random tensors, made on their device."""
+
+    def __init__(self, device: torch.device | str, seed: int) -> None:
+        self._options: dict[str, Any] = {
+            "device": device,
+            "generator": torch.Generator(device).manual_seed(seed),
+        }
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, **self._options)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return torch.rand(shape, **self._options) * (high - low) + low
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        """From `low` to `high`, both included."""
+        return torch.randint(low, high + 1, shape, **self._options)
+
+
+def moe_case(
+    mode: str | Mode = "bf16",
+    *,
+    tokens: int = 16,
+    experts: int = 8,
+    topk: int = 2,
+    hidden: int = 256,
+    inter: int = 128,
+    gated: bool = True,
+    activation: str = "silu",
+    bias: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Keyword arguments for asm_moe. `dtype` is that of the activations, with quantised weights."""
+    mode = MODES[mode] if isinstance(mode, str) else mode
+    draw, rows = Draw(device, seed), inter * (1 + gated)
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mode.weights, dtype)
+    case: dict[str, Any] = {"activation": activation}
+    for layer, shape in ((1, (experts, rows, hidden)), (2, (experts, hidden, inter))):
+        case[f"w{layer}"], scale = _weights(draw, mode, dtype, *shape)
+        if scale is not None:
+            case[f"fc{layer}_scale"] = scale
+        if mode.smooth:
+            case[f"fc{layer}_smooth_scale"] = draw.uniform(0.5, 1.5, experts, 1, shape[2])
+        if bias:
+            case[f"w{layer}_bias"] = draw.normal(experts, shape[1]) / 4
+    if isinstance(mode.scales, tuple) and mode.scales != (128, 128):
+        case["block_shape"] = mode.scales
+    if mode.a16:
+        case["a16"] = True
+    if mode.fixed_scale:
+        scale = 2.0**-4 if mode.weights == "int8" else 2.0**-5  # room for 7 standard deviations
+        case["per_tensor_quant_scale"] = torch.tensor([scale], device=device)
+    case["hidden_states"] = draw.normal(tokens, hidden).to(dtype)
+    if mode.input is not None:
+        block = (1, 128) if isinstance(mode.scales, tuple) else None
+        case["hidden_states"], case["a8_scale"] = weights.quantize(case["hidden_states"], mode.input, block)
+    return case | routing(tokens, experts, topk, device=device, seed=seed)
+
+
+def routing(
+    tokens: int, experts: int, topk: int, *, device: torch.device | str = "cpu", seed: int = 0
+) -> dict[str, Tensor]:
+    """Uniform topk_ids and their topk_weight. Ids repeat in a row only if topk > experts."""
+    logits = Draw(device, seed + 1).normal(tokens, experts * ceil_div(topk, experts))
+    chosen, ids = logits.topk(topk, dim=1)
+    return {"topk_weight": chosen.softmax(dim=1), "topk_ids": (ids % experts).int()}
+
+
+def gemm_case(
+    layout: str = "normal",
+    *,
+    m: int = 16,
+    n: int = 256,
+    k: int = 256,
+    groups: int = 4,
+    dtype: torch.dtype = FP8,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Keyword arguments for fp8_gemm ("normal", "batched") or fp8_grouped_gemm; `m` rows a group."""
+    draw, padded = Draw(device, seed), ceil_div(m, 128) * 128
+    leading = {"normal": (m,), "contiguous": (groups * padded,), "offsets": (groups * m,)}
+    mode = Mode("fp8" if dtype == FP8 else "fp8fnuz", (128, 128))
+    b: Any = _weights(draw, mode, dtype, 1 if layout == "normal" else groups, n, k)
+    case: dict[str, Any] = {
+        "lhs": weights.quantize(draw.normal(*leading.get(layout, (groups, m)), k), dtype, (1, 128)),
+        "rhs": (b[0][0], b[1][0]) if layout == "normal" else b,
+    }
+    group = torch.arange(groups + 1, dtype=torch.int32, device=device)
+    if layout == "contiguous":
+        live = torch.arange(padded, device=device) < m
+        case["m_indices"] = torch.where(live, group[:-1, None], -1).flatten()
+    elif layout == "masked":
+        case["masked_m"] = torch.full_like(group[:-1], m)
+    elif layout == "offsets":
+        case["offsets"] = group * m
+    return case
+
+
+def mm_case(
+    *,
+    m: int = 16,
+    n: int = 256,
+    k: int = 256,
+    prepared: bool = True,
+    dtype: torch.dtype = FP8,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Keyword arguments for mm_fp8."""
+    draw = Draw(device, seed)
+    a, b = (weights.round_to(32 * draw.normal(rows, k), dtype) for rows in (m, n))
+    return {
+        "a": a,
+        "b": weights.prepare_low_latency_gemm_weights(b) if prepared else b,
+        "alpha": torch.tensor([k**-0.5 / 32**2], device=device),
+    }
+
+
+def _weights(
+    draw: Draw, mode: Mode, dtype: torch.dtype, experts: int, rows: int, columns: int
+) -> tuple[Tensor, Tensor | None]:
+    """Made a few experts at a time, so that a model's layer needs little more than its own memory."""
+    step = max(1, _CHUNK_ELEMENTS // (rows * columns))
+    whole: list[Tensor] = []
+    for start in range(0, experts, step):
+        values = draw.normal(min(step, experts - start), rows, columns) * columns**-0.5
+        parts = _quantized(values, mode) if mode.weights in QUANTIZED else (values.to(dtype),)
+        whole = whole or [part.new_empty(experts, *part.shape[1:]) for part in parts]
+        for tensor, part in zip(whole, parts, strict=True):
+            tensor[start : start + step] = part
+    return whole[0], whole[1] if len(whole) > 1 else None
+
+
+def _quantized(values: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
+    dtype = QUANTIZED[mode.weights]
+    if mode.scales == "tensor":
+        q, scale = weights.quantize(values.flatten(1), dtype)
+        return q.view(*values.shape[:2], -1), scale.flatten()
+    return weights.quantize(values, dtype, mode.scales if isinstance(mode.scales, tuple) else None)

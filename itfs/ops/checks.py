@@ -1,0 +1,174 @@
+"""Argument checks that the operations share. Each reads only a tensor's metadata."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itfs.abi import Dtype
+
+ALIGNMENT = 16  # bytes: the kernels load rows as 16-byte vectors
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *HALVES)
+FP8S = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+BYTES = (*FP8S, torch.int8)
+PACKED_INT4 = (torch.int32, torch.uint32)
+INDICES = (torch.int32, torch.int64)
+
+_CODES = {
+    torch.bfloat16: Dtype.BF16,
+    torch.float16: Dtype.FP16,
+    torch.float8_e4m3fn: Dtype.FP8,
+    torch.float8_e4m3fnuz: Dtype.FP8FNUZ,
+    torch.int8: Dtype.INT8,
+    torch.uint8: Dtype.INT8,
+    torch.bool: Dtype.INT8,
+    torch.float32: Dtype.FP32,
+    torch.int32: Dtype.INT32,
+    torch.int64: Dtype.INT64,
+}
+
+
+def dtype_code(tensor: Tensor | None) -> Dtype:
+    return Dtype.NONE if tensor is None else _CODES[tensor.dtype]
+
+
+def weights_name(weights: Tensor) -> str:
+    """The catalogue's name for the type of `weights`."""
+    return "int4" if weights.dtype in PACKED_INT4 else _CODES[weights.dtype].name.lower()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def one_of(choices: Collection[object]) -> str:
+    *others, last = (str(choice).removeprefix("torch.") for choice in choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def is_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}.")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a plain strided tensor, got a sparse or nested one.")
+
+
+def same_device(tensors: Mapping[str, Any], required: Collection[str]) -> torch.device:
+    """Checks that all are tensors, or None if they are optional, on the device of the first."""
+    first = next(iter(tensors))
+    for name, tensor in tensors.items():
+        if tensor is None and name not in required:
+            continue
+        is_tensor(name, tensor)
+        if tensor.device != tensors[first].device:
+            raise ValueError(f"{name} must be on {tensors[first].device} as {first} is, got {tensor.device}.")
+    return tensors[first].device
+
+
+def dtype(name: str, tensor: Tensor, accepted: Collection[torch.dtype], why: str = "") -> None:
+    if tensor.dtype not in accepted:
+        raise TypeError(f"{name} must be {one_of(accepted)}{why}, got {one_of([tensor.dtype])}.")
+
+
+def rank(name: str, tensor: Tensor, *axes: str) -> None:
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{name} must be [{', '.join(axes)}], got {list(tensor.shape)}.")
+
+
+def shape(name: str, tensor: Tensor, *accepted: list[int], why: str = "") -> None:
+    if list(tensor.shape) not in accepted:
+        raise ValueError(f"{name} must be {one_of(accepted)}{why}, got {list(tensor.shape)}.")
+
+
+def size(what: str, value: int, low: int, high: int, multiple: int = 1) -> None:
+    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
+        raise TypeError(f"{what} must be an int, got {type(value).__name__}.")
+    if not low <= value <= high or value % multiple:
+        kind = f"a multiple of {multiple} " if multiple > 1 else ""
+        raise ValueError(f"{what} must be {kind}from {low} to {high}, got {value}.")
+
+
+def flag(name: str, value: object) -> int:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return int(value)
+
+
+def dense(name: str, tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be contiguous, got shape {list(tensor.shape)} with strides "
+            f"{list(tensor.stride())}. Pass {name}.contiguous()."
+        )
+
+
+def row_strides(name: str, tensor: Tensor, *, aligned: bool = True) -> list[int]:
+    """The strides of all axes but the last, which must be dense.
+
+    torch leaves the stride of an axis of one element arbitrary, so that is given its dense value.
+    """
+    if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(
+            f"{name} must have a last stride of 1, got strides {list(tensor.stride())}. "
+            f"Pass {name}.contiguous()."
+        )
+    strides, extent = [], tensor.shape[-1]
+    for axis in reversed(range(tensor.ndim - 1)):
+        strides.append(tensor.stride(axis) if tensor.shape[axis] > 1 and tensor.numel() else extent)
+        extent = strides[-1] * tensor.shape[axis]
+    if aligned and any(stride * tensor.element_size() % ALIGNMENT for stride in strides):
+        raise ValueError(
+            f"{name} must have rows that are {ALIGNMENT}-byte aligned, got strides "
+            f"{list(tensor.stride())} of {tensor.element_size()}-byte elements. Pass {name}.contiguous()."
+        )
+    return strides[::-1]
+
+
+def output_strides(name: str, tensor: Tensor) -> list[int]:
+    """As `row_strides`, for a tensor that is written: no two elements may share an address."""
+    extent = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and tensor.numel():
+            if stride < extent:
+                raise ValueError(
+                    f"{name} must not overlap itself, got shape {list(tensor.shape)} with strides "
+                    f"{list(tensor.stride())}."
+                )
+            extent = stride * length
+    return row_strides(name, tensor)
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """The distance from a tensor's first byte to the end of its last element."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def aligned(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and (offset := tensor.data_ptr() % ALIGNMENT):
+            raise ValueError(
+                f"{name} must start at a {ALIGNMENT}-byte aligned address, got one {offset} bytes past. "
+                f"Pass {name}.clone()."
+            )
+
+
+def not_shuffled(name: str, weights: Tensor) -> None:
+    if getattr(weights, "is_shuffled", False):
+        raise ValueError(
+            f"{name} must be row-major, got weights that AITER has shuffled (is_shuffled is set). "
+            f"Convert them once with itfs.from_aiter({name})."
+        )
+
+
+def addressable(arguments: Mapping[str, Any]) -> None:
+    """Refuses meta tensors, and wrappers such as DTensor, whose null address would read as absent."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.numel() and not value.data_ptr():
+            raise ValueError(
+                f"{name} must have memory of its own, got a {type(value).__name__} on {value.device} "
+                "that has none."
+            )

@@ -1,0 +1,97 @@
+"""The tuned choices that this process knows: its own, ITFS_TUNING_FILE's and those of its bundles."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from itfs import bundle, settings, tuning_file
+from itfs.errors import Error
+from itfs.ops.problem import DEFAULT, Choice, Problem
+from itfs.runtime import devices, memo
+from itfs.tuning_file import Entry, Key
+
+# What the best tactic depends on. Strides, biases and the activation hardly matter.
+_BUCKETED = ("tokens", "m", "expected_m")
+_EXACT = (
+    *("topk", "experts", "global_experts", "hidden", "inter", "gated", "a16", "hidden_states_dtype"),
+    *("fc1_block_rows", "fc1_block_columns", "fc2_block_rows", "fc2_block_columns"),
+    *("layout", "groups", "n", "k", "b_prepared", "a_dtype"),
+)
+_PRESENT = ("fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a_scale")
+
+tuned: dict[Key, Entry] = {}
+_files: dict[Path, dict[Key, Entry]] = memo.call_cache()
+
+
+def lookup(problem: Problem) -> Choice:
+    return known(problem) or DEFAULT
+
+
+def known(problem: Problem) -> Choice | None:
+    """The tuned choice for the bucket of `problem`, if it has one that is not stale."""
+    paths = filter(None, (settings.tuning_file(), *bundle.tuning_files()))
+    tables = [table for table in (tuned, *map(_cached_read, paths)) if table]
+    if not tables or not tunable(problem):
+        return None
+    key = key_of(problem)
+    for entry in filter(None, (table.get(key) for table in tables)):
+        if entry.build == problem.library().build_id:
+            return _usable(problem, Choice(entry.tactic, entry.fixed_n_k is not None))
+        warnings.warn(
+            f"Ignoring tactics for {key.op}_{key.weights} that were tuned with another build of the "
+            "kernels. Tune again to replace them.",
+            stacklevel=1,
+        )
+    return None
+
+
+def tunable(problem: Problem) -> bool:
+    """Tactics may sum in different orders, so batch_invariant can't have one for each bucket."""
+    sizes = problem.sizes
+    return not sizes.get("batch_invariant") and bool(sizes.get("tokens") or sizes.get("m"))
+
+
+def key_of(problem: Problem) -> Key:
+    device, sizes = problem.device, problem.sizes
+    words = [f"{name}<={bucket(sizes[name])}" for name in _BUCKETED if sizes.get(name)]
+    words += [f"{name}={sizes[name]:d}" for name in _EXACT if sizes.get(name)]
+    words += [name for name in _PRESENT if name in problem.present()]
+    gpu = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
+    return Key(gpu, devices.arch_of(device), problem.op, problem.weights, " ".join(words))
+
+
+def bucket(tokens: int) -> int:
+    return 1 << (tokens - 1).bit_length()
+
+
+def adopt(entries: Mapping[Key, Entry]) -> None:
+    tuned.update(entries)
+    memo.clear()
+
+
+def read(path: Path) -> dict[Key, Entry]:
+    try:
+        return tuning_file.read(path)
+    except (OSError, ValueError) as error:
+        warnings.warn(f"Ignoring a tuning file: {error}", stacklevel=1)
+        return {}
+
+
+def _cached_read(path: Path) -> dict[Key, Entry]:
+    entries = _files.get(path)
+    if entries is None:
+        entries = _files[path] = read(path)
+    return entries
+
+
+def _usable(problem: Problem, choice: Choice) -> Choice:
+    try:
+        problem.plan(choice)
+    except ValueError:
+        return DEFAULT  # a limit of the tactic lies inside the bucket
+    except Error as error:
+        warnings.warn(f"Using the default tactic, as the tuned one can't be loaded: {error}", stacklevel=1)
+        return DEFAULT
+    return choice

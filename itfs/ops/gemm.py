@@ -1,0 +1,152 @@
+"""The FP8 GEMMs: block-scaled in five layouts, and with one global scale."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from itfs.abi import Dtype, Layout
+from itfs.ops import calls, checks
+from itfs.ops.gemm_checks import SELECTORS, mm_problem, scaled_problem
+from itfs.ops.problem import Problem
+from itfs.runtime.library import call_cache
+
+Scaled = tuple[Tensor, Tensor]  # FP8 values and their float32 scales
+
+_BATCHED = Layout.BATCHED  # looking up an enum's member is slow
+_prepared_calls = call_cache()
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    call: calls.Call
+    device: torch.device
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    has_rows: bool
+    names: tuple[str, ...]  # what the caller knows a, b and out as
+
+
+def fp8_gemm(lhs: Scaled, rhs: Scaled, out: Tensor | None = None) -> Tensor:
+    """A @ B.T in bf16, for 2-D operands or a 3-D batch of them.
+
+    `lhs` is A [M, K] with scales [M, ceil(K / 128)]; `rhs` is B [N, K] with one scale for each
+    128 x 128 block.
+    """
+    operands = _operands(lhs, rhs)
+    if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(*operands)):
+        from itfs.integrations import torch_ops  # registers operators, so only when they are needed
+
+        return torch_ops.fp8_gemm(lhs, rhs, out)
+    return _scaled_gemm(operands, out, _BATCHED, None, None)
+
+
+def fp8_grouped_gemm(
+    lhs: Scaled,
+    rhs: Scaled,
+    out: Tensor | None = None,
+    *,
+    m_indices: Tensor | None = None,
+    masked_m: Tensor | None = None,
+    offsets: Tensor | None = None,
+    expected_m: int | None = None,
+) -> Tensor:
+    """As fp8_gemm with B [G, N, K], where one selector says which rows of A meet which B.
+
+    m_indices [M]: each row's group or -1, with groups that start at multiples of 128.
+    masked_m [G]: how many rows of A [G, M, K] are live; `expected_m` is a hint of that.
+    offsets [G + 1]: where each group's rows start. Rows in no group are left untouched.
+    """
+    operands = _operands(lhs, rhs)
+    if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(*operands)):
+        from itfs.integrations import torch_ops
+
+        return torch_ops.fp8_grouped_gemm(
+            lhs, rhs, out, m_indices=m_indices, masked_m=masked_m, offsets=offsets, expected_m=expected_m
+        )
+    selectors = zip(SELECTORS, (m_indices, masked_m, offsets), strict=True)
+    given = [pair for pair in selectors if pair[1] is not None]
+    if len(given) != 1:
+        got = " and ".join(SELECTORS[layout] for layout, _ in given) or "none"
+        raise ValueError(f"Exactly one of m_indices, masked_m and offsets must be given, got {got}.")
+    return _scaled_gemm(operands, out, *given[0], expected_m)
+
+
+def mm_fp8(
+    a: Tensor,
+    b: Tensor,
+    alpha: Tensor | float | None = None,
+    out_dtype: torch.dtype | Tensor = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """alpha * a @ b.T for FP8 a [M, K], and b [N, K] or from prepare_low_latency_gemm_weights."""
+    if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(a, b, alpha)):
+        from itfs.integrations import torch_ops
+
+        return torch_ops.mm_fp8(a, b, alpha, out_dtype, out)
+    if type(out_dtype) is not torch.dtype and isinstance(out_dtype, Tensor):
+        if out is not None:
+            raise TypeError("out was given twice: a tensor in out_dtype's place is taken as out.")
+        out_dtype, out = torch.bfloat16, out_dtype
+    number, scale = (alpha, None) if isinstance(alpha, (int, float)) else (None, alpha)
+    shuffled = getattr(b, "is_shuffled", False)
+    key, prepared = calls.lookup(_prepared_calls, (a, b, scale, out), number, out_dtype, shuffled)
+    if prepared is None:
+        problem = mm_problem(a, b, alpha, out_dtype, out)
+        prepared = calls.remember(_prepared_calls, key, _prepare(problem, "a", "b"))
+    return _launch(prepared, a, 0, b, 0, 0 if scale is None else scale.data_ptr(), 0, out)
+
+
+def _operands(lhs: Scaled, rhs: Scaled) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    for name, pair in (("lhs", lhs), ("rhs", rhs)):
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(f"{name} must be a pair (FP8 tensor, scales), got {type(pair).__name__}.")
+    return *lhs, *rhs
+
+
+def _scaled_gemm(
+    operands: tuple[Tensor, ...], out: Tensor | None, layout: Layout, selector: Tensor | None, expected_m: Any
+) -> Tensor:
+    a, a_scale, b, b_scale = operands
+    tensors, shuffled = (a, a_scale, b, b_scale, selector, out), getattr(b, "is_shuffled", False)
+    key, prepared = calls.lookup(_prepared_calls, tensors, layout, expected_m, type(expected_m), shuffled)
+    if prepared is None:
+        problem = scaled_problem(operands, out, layout, selector, expected_m)
+        prepared = calls.remember(_prepared_calls, key, _prepare(problem, "lhs[0]", "rhs[0]"))
+    selector_at = 0 if selector is None else selector.data_ptr()
+    return _launch(prepared, a, a_scale.data_ptr(), b, b_scale.data_ptr(), 0, selector_at, out)
+
+
+def _prepare(problem: Problem, a_name: str, b_name: str) -> _Prepared:
+    a, b = problem.arguments["a"], problem.arguments["b"]
+    checks.aligned(**{a_name: a, b_name: b})  # before a tuner reads them
+    return _Prepared(
+        call=calls.prepare(problem, calls.chooser.get()(problem)),
+        device=problem.device,
+        out_shape=(*a.shape[:-1], problem.sizes["n"]),
+        out_dtype=torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16,
+        has_rows=problem.sizes["m"] > 0,
+        names=(a_name, b_name, "out"),
+    )
+
+
+def _launch(
+    prepared: _Prepared,
+    a: Tensor,
+    a_scale_at: int,
+    b: Tensor,
+    b_scale_at: int,
+    alpha_at: int,
+    selector_at: int,
+    out: Tensor | None,
+) -> Tensor:
+    if out is None:
+        out = torch.empty(*prepared.out_shape, dtype=prepared.out_dtype, device=prepared.device)
+    a_at, b_at, out_at = a.data_ptr(), b.data_ptr(), out.data_ptr()
+    if (a_at | b_at | out_at) % checks.ALIGNMENT:
+        checks.aligned(**dict(zip(prepared.names, (a, b, out), strict=True)))
+    if prepared.has_rows:
+        prepared.call.launch(a_at, a_scale_at, b_at, b_scale_at, alpha_at, selector_at, out_at)
+    return out

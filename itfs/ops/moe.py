@@ -1,0 +1,186 @@
+"""asm_moe: a whole mixture-of-experts layer in one library call."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from itfs.ops import calls, checks, routing, sorting
+from itfs.ops.moe_checks import Arguments, moe_problem, output_dtype
+from itfs.runtime import devices
+from itfs.runtime.library import call_cache
+
+_prepared_calls = call_cache()
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    call: calls.Call
+    device: torch.device
+    output_dtype: torch.dtype
+    output_is_like_input: bool
+    workspace_bytes: int
+    input_bytes: int
+    output_bytes: int
+    has_8_bit_input: bool
+    reads_mask: bool
+    sorts: bool
+
+
+def asm_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    fc1_scale: Tensor | None = None,
+    fc2_scale: Tensor | None = None,
+    fc1_smooth_scale: Tensor | None = None,
+    fc2_smooth_scale: Tensor | None = None,
+    a16: bool = False,
+    per_tensor_quant_scale: Tensor | None = None,
+    expert_mask: Tensor | None = None,
+    activation: str | Enum = "silu",
+    output: Tensor | None = None,
+    sorted_token_ids: Tensor | None = None,
+    sorted_weights: Tensor | None = None,
+    sorted_expert_ids: Tensor | None = None,
+    num_valid_ids: Tensor | None = None,
+    a8: Tensor | None = None,
+    a8_scale: Tensor | None = None,
+    workspace: Tensor | None = None,
+    *,
+    block_shape: Sequence[int] | None = None,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Sends each token through its experts and returns the weighted sum, [M, H].
+
+    hidden_states is [M, H], w1 [E, 2I, H] (gate rows first) or [E, I, H] (ungated), w2 [E, H, I],
+    and topk_weight and topk_ids are [M, k]. An id outside the experts is skipped. Quantised weights
+    need fc1_scale and fc2_scale. docs/api.md describes every argument.
+    """
+    if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(hidden_states, w1, w2, topk_weight)):
+        from itfs.integrations import torch_ops  # registers operators, so only when they are needed
+
+        return torch_ops.asm_moe(
+            hidden_states, w1, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, fc1_smooth_scale,
+            fc2_smooth_scale, a16, per_tensor_quant_scale, expert_mask, activation, output, sorted_token_ids,
+            sorted_weights, sorted_expert_ids, num_valid_ids, a8, a8_scale, workspace,
+            block_shape=block_shape, w1_bias=w1_bias, w2_bias=w2_bias, batch_invariant=batch_invariant,
+        )  # fmt: skip
+    tensors = (
+        hidden_states, w1, w2, topk_weight, topk_ids, output, workspace, fc1_scale, fc2_scale,
+        fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, expert_mask, a8_scale, w1_bias, w2_bias,
+        a8, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
+    )  # fmt: skip
+    key, prepared = calls.lookup(
+        _prepared_calls,
+        tensors,
+        a16,
+        batch_invariant,
+        activation,
+        type(activation),  # members of two integer enums can be equal
+        tuple(block_shape) if isinstance(block_shape, list) else block_shape,
+        getattr(w1, "is_shuffled", False),
+        getattr(w2, "is_shuffled", False),
+    )
+    if prepared is None:
+        prepared = calls.remember(_prepared_calls, key, _prepare(locals()))
+
+    if output is None:
+        if prepared.output_is_like_input:
+            output = torch.empty_like(hidden_states)  # the quickest way to allocate
+        else:
+            output = torch.empty(hidden_states.shape, dtype=prepared.output_dtype, device=prepared.device)
+    x_at, w1_at, w2_at, output_at = hidden_states.data_ptr(), w1.data_ptr(), w2.data_ptr(), output.data_ptr()
+    if workspace is None:
+        workspace = torch.empty(prepared.workspace_bytes, dtype=torch.uint8, device=prepared.device)
+        workspace_at = workspace.data_ptr()
+    else:
+        workspace_at = workspace.data_ptr()
+        _check_apart(prepared, workspace_at, x_at, output_at)
+    if (x_at | w1_at | w2_at | output_at | workspace_at) % checks.ALIGNMENT:
+        checks.aligned(hidden_states=hidden_states, w1=w1, w2=w2, output=output, workspace=workspace)
+    if expert_mask is not None and prepared.reads_mask:
+        routing.check_mask_values(expert_mask, w1.shape[0])
+
+    if prepared.output_bytes:
+        prepared.call.launch(
+            x_at,
+            w1_at,
+            w2_at,
+            topk_weight.data_ptr(),
+            topk_ids.data_ptr(),
+            output_at,
+            workspace_at,
+            0 if fc1_scale is None else fc1_scale.data_ptr(),
+            0 if fc2_scale is None else fc2_scale.data_ptr(),
+            0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr(),
+            0 if fc2_smooth_scale is None else fc2_smooth_scale.data_ptr(),
+            0 if per_tensor_quant_scale is None else per_tensor_quant_scale.data_ptr(),
+            0 if expert_mask is None else expert_mask.data_ptr(),
+            a8_scale.data_ptr() if a8_scale is not None and prepared.has_8_bit_input else 0,
+            0 if w1_bias is None else w1_bias.data_ptr(),
+            0 if w2_bias is None else w2_bias.data_ptr(),
+        )
+    if prepared.sorts:
+        buffers = (sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+        sorting.sort_into(buffers, topk_ids, topk_weight, _global_experts(w1, expert_mask), expert_mask)
+    return output
+
+
+_SIGNATURE = inspect.signature(asm_moe)
+
+
+def moe_workspace_size(*args: Any, **kwargs: Any) -> int:
+    """The bytes of workspace that asm_moe needs for these arguments, or for fewer tokens."""
+    return moe_problem(_SIGNATURE.bind(*args, **kwargs).arguments).plan().workspace_bytes
+
+
+def _prepare(scope: Arguments) -> _Prepared:
+    arguments = {name: scope[name] for name in _SIGNATURE.parameters}
+    problem = moe_problem(arguments)
+    x, w1, output, workspace = (arguments[name] for name in ("hidden_states", "w1", "output", "workspace"))
+    checks.addressable(arguments)
+    checks.aligned(hidden_states=x, w1=w1, w2=arguments["w2"])  # before a tuner reads them
+    buffers = [arguments[name] for name in sorting.BUFFERS]
+    sorting.check_buffers(buffers, arguments["topk_ids"], _global_experts(w1, arguments["expert_mask"]))
+    choice = calls.chooser.get()(problem)
+    needed = problem.plan(choice).workspace_bytes
+    if workspace is not None:
+        checks.dense("workspace", workspace)
+        if workspace.nbytes < needed and x.numel():
+            raise ValueError(
+                f"workspace must hold at least {needed} bytes, got {workspace.nbytes}. "
+                "itfs.moe_workspace_size gives the size."
+            )
+    return _Prepared(
+        call=calls.prepare(problem, choice, workspace_bytes=needed),
+        device=problem.device,
+        output_dtype=output_dtype(x, output),
+        output_is_like_input=x.dtype in checks.HALVES and x.is_contiguous(),
+        workspace_bytes=needed,
+        input_bytes=checks.span_bytes(x),
+        output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
+        has_8_bit_input=x.dtype in checks.BYTES,
+        reads_mask=devices.arch_of(problem.device) == "cpu",
+        sorts=any(buffer is not None for buffer in buffers),
+    )
+
+
+def _check_apart(prepared: _Prepared, workspace_at: int, x_at: int, output_at: int) -> None:
+    if -prepared.input_bytes < x_at - workspace_at < prepared.workspace_bytes and prepared.input_bytes:
+        raise ValueError("workspace must not overlap hidden_states: give it memory of its own.")
+    if -prepared.output_bytes < output_at - workspace_at < prepared.workspace_bytes and prepared.output_bytes:
+        raise ValueError("workspace must not overlap output: give it memory of its own.")
+
+
+def _global_experts(w1: Tensor, expert_mask: Tensor | None) -> int:
+    return w1.shape[0] if expert_mask is None else expert_mask.shape[0]

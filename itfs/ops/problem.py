@@ -1,0 +1,61 @@
+"""What a call asks for, once its arguments have passed the checks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from itfs import abi
+from itfs.catalogue import Config
+from itfs.runtime import devices
+from itfs.runtime.library import Library, Plan, find
+
+
+class Choice(NamedTuple):
+    """How to run a problem. The default leaves it to the general library's heuristic."""
+
+    tactic: int = 0
+    fixed_n_k: bool = False
+
+
+DEFAULT = Choice()
+_SOME_ADDRESS = 256  # a plan looks only at whether an address is null
+_ALWAYS_PRESENT = ("output", "workspace", "out")
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: str
+    weights: str
+    device: torch.device
+    arguments: Mapping[str, Any]  # tensors go by their names in the C ABI
+    sizes: Mapping[str, int]  # the C ABI's sizes, but for the device, tactic and workspace
+
+    def library(self, choice: Choice = DEFAULT) -> Library:
+        fixed_n_k = (self.sizes["n"], self.sizes["k"]) if choice.fixed_n_k else None
+        return find(Config(self.op, self.weights, devices.arch_of(self.device), fixed_n_k))
+
+    def plan(self, choice: Choice = DEFAULT) -> Plan:
+        """Raises ValueError if `choice` can't serve this problem."""
+        return self.library(choice).plan(self.outline(choice))
+
+    def tactics(self, fixed_n_k: bool = False) -> list[int]:
+        """The tactics worth trying, the default first."""
+        return self.library(Choice(0, fixed_n_k)).tactics(self.outline())
+
+    def present(self) -> list[str]:
+        """The C ABI's addresses that are not null."""
+        names = (field.name for field in abi.STRUCTS[self.op].addresses)
+        return [n for n in names if n in _ALWAYS_PRESENT or self.arguments.get(n) is not None]
+
+    def outline(self, choice: Choice = DEFAULT) -> bytes:
+        """The call's struct with stand-ins for its addresses: enough to plan it."""
+        struct, present = abi.STRUCTS[self.op], self.present()
+        addresses = (_SOME_ADDRESS * (field.name in present) for field in struct.addresses)
+        return struct.address_packer.pack(struct.size, *addresses) + self.pack_sizes(choice)
+
+    def pack_sizes(self, choice: Choice, **more: int) -> bytes:
+        tactic = {"tactic": choice.tactic} if choice.tactic else {}
+        device = devices.ordinal(self.device)
+        return abi.STRUCTS[self.op].pack_sizes(**self.sizes, **tactic, **more, device=device)

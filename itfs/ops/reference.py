@@ -1,0 +1,167 @@
+"""The operations' formulas in float64 torch, on any device, and the errors allowed against them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from itfs.abi import Activation
+from itfs.ops import checks, weights
+from itfs.ops.moe_checks import activation_code, output_dtype, scale_block
+
+# The worst row's relative error on Gaussian data, at models' sizes, by the type of the activations.
+BOUND_16_BIT, BOUND_INT8, BOUND_FP8 = 0.01, 0.05, 0.08
+BOUND_GEMM = 0.01
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
+    Activation.RELU2: lambda u: u.relu().square(),
+}
+_ROWS_AT_ONCE = 4096
+
+Case = Mapping[str, Any]
+
+
+def row_errors(got: Tensor, want: Tensor) -> Tensor:
+    """Each row's relative L2 error. It is infinite for a NaN, or where a row of zeros is missed."""
+    distance = (got.double() - want).norm(dim=-1)
+    errors = torch.where(distance == 0, 0.0, distance / want.double().norm(dim=-1))
+    return errors.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def worst_row_error(got: Tensor, want: Tensor) -> float:
+    return row_errors(got, want).max().item() if want.numel() else 0.0
+
+
+@torch.no_grad()
+def moe(*, rounded: bool = False, **case: Any) -> Tensor:
+    """asm_moe of the same keyword arguments, holding one expert's weights in float64 at a time.
+
+    With `rounded`, activations are rounded as a many-row kernel does it: to 8 bits by blocks of 128
+    where the mode allows that, else to 16 bits; and each slot's result to 16 bits.
+    """
+    x, mask = case["hidden_states"], case.get("expert_mask")
+    out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    experts = len(case["w1"])
+    global_ids = range(experts) if mask is None else (mask == 1).nonzero().flatten().tolist()[:experts]
+    chosen = set(case["topk_ids"].unique().tolist())
+    for expert, global_id in enumerate(global_ids):
+        if global_id not in chosen:
+            continue
+        w1, w2 = (_dequantized(case, layer, expert) for layer in (1, 2))
+        for pairs in (case["topk_ids"] == global_id).nonzero().split(_ROWS_AT_ONCE):
+            tokens, slots = pairs.unbind(1)
+            y = _expert(case, expert, w1, w2, _input_rows(case, tokens), rounded)
+            out.index_add_(0, tokens, case["topk_weight"][tokens, slots].double()[:, None] * y)
+    return out
+
+
+def moe_bound(case: Case, want: Tensor | None = None) -> float:
+    """The worst row error that `case` may have.
+
+    Given `want`, its reference, this allows for sizes so small that rounding alone passes the bound.
+    """
+    dtype = _activation_dtype(case)
+    bound = BOUND_16_BIT if dtype is None else BOUND_INT8 if dtype == torch.int8 else BOUND_FP8
+    return bound if want is None else max(bound, 1.25 * worst_row_error(moe(**case, rounded=True), want))
+
+
+@torch.no_grad()
+def gemm(
+    lhs: tuple[Tensor, Tensor],
+    rhs: tuple[Tensor, Tensor],
+    *,
+    m_indices: Tensor | None = None,
+    masked_m: Tensor | None = None,
+    offsets: Tensor | None = None,
+    **ignored: Any,
+) -> Tensor:
+    """fp8_gemm or fp8_grouped_gemm of the same arguments. Rows that they leave untouched are zero."""
+    a = _scaled(*lhs, block=(1, 128))
+    if rhs[0].ndim == 2:
+        return a @ _scaled(*rhs).T
+    out = a.new_zeros(*a.shape[:-1], rhs[0].shape[1])
+    for group, (b, b_scale) in enumerate(zip(*rhs, strict=True)):
+        rows: Any
+        if m_indices is not None:
+            rows = m_indices == group
+        elif offsets is not None:
+            rows = slice(*offsets[group : group + 2].tolist())
+        else:
+            rows = (group, slice(None if masked_m is None else max(0, int(masked_m[group]))))
+        out[rows] = a[rows] @ _scaled(b, b_scale).T
+    return out
+
+
+@torch.no_grad()
+def mm(a: Tensor, b: Tensor, alpha: Tensor | float | None = None, **ignored: Any) -> Tensor:
+    """mm_fp8 of the same arguments."""
+    b = b.double()
+    if b.ndim == 3:
+        row = torch.arange(b.shape[1], device=b.device)
+        b = b[:, 32 * (row // 32) + 8 * (row % 4) + row % 32 // 4].transpose(0, 1).flatten(1)
+    return a.double() @ b.T * (1.0 if alpha is None else alpha)
+
+
+def _expert(case: Case, expert: int, w1: Tensor, w2: Tensor, x: Tensor, rounded: bool) -> Tensor:
+    def optional(name: str, absent: float) -> Tensor | float:
+        return absent if case.get(name) is None else case[name][expert].double().flatten()
+
+    x = x * optional("fc1_smooth_scale", 1)
+    if (fixed := case.get("per_tensor_quant_scale")) is not None:
+        x = weights.round_to(x.float() / fixed, _eight_bit_dtype(case)).double() * fixed.double()
+    elif rounded:
+        x = _rounded(case, x)
+    u = x @ w1.T + optional("w1_bias", 0)
+    inter = w2.shape[1]
+    h = _ACTIVATIONS[activation_code(case.get("activation", "silu"))](u[:, :inter])
+    h = (h * u[:, inter:] if u.shape[1] > inter else h) * optional("fc2_smooth_scale", 1)
+    y = (_rounded(case, h) if rounded else h) @ w2.T + optional("w2_bias", 0)
+    return _rounded_to_16_bits(case, y) if rounded else y
+
+
+def _input_rows(case: Case, tokens: Tensor) -> Tensor:
+    x = case["hidden_states"]
+    if x.dtype in checks.HALVES:
+        return x[tokens].double()
+    return _scaled(x.view(torch.int8)[tokens].view(x.dtype), case["a8_scale"][tokens], block=(1, 128))
+
+
+def _dequantized(case: Case, layer: int, expert: int) -> Tensor:
+    w, scale = case[f"w{layer}"], case.get(f"fc{layer}_scale")
+    if scale is None:
+        return w[expert].double()
+    values = weights.unpack_int4(w[expert]) if w.dtype in checks.PACKED_INT4 else w[expert]
+    block = scale_block(f"fc{layer}_scale", scale, w, case.get("block_shape"))
+    row_blocks = checks.ceil_div(len(values), block[0]) if block[0] else 1
+    return _scaled(values, scale.reshape(len(w), row_blocks, -1)[expert], block)
+
+
+def _scaled(values: Tensor, scale: Tensor, block: tuple[int, int] = (128, 128)) -> Tensor:
+    return values.double() * weights.spread(scale.double(), block, *values.shape[-2:])
+
+
+def _eight_bit_dtype(case: Case) -> torch.dtype:
+    dtype = case["w1"].dtype
+    return dtype if dtype in checks.BYTES else torch.float8_e4m3fn
+
+
+def _activation_dtype(case: Case) -> torch.dtype | None:
+    """The 8-bit type that a kernel may give the activations, if there is one."""
+    return None if case.get("a16") or case["w1"].dtype in checks.HALVES else _eight_bit_dtype(case)
+
+
+def _rounded(case: Case, values: Tensor) -> Tensor:
+    if (dtype := _activation_dtype(case)) is None:
+        return _rounded_to_16_bits(case, values)
+    return _scaled(*weights.quantize(values, dtype, (1, 128)), block=(1, 128))
+
+
+def _rounded_to_16_bits(case: Case, values: Tensor) -> Tensor:
+    dtype = output_dtype(case["hidden_states"], case.get("output"))
+    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).double()

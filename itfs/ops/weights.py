@@ -1,0 +1,129 @@
+"""Conversions that are made once, when weights are loaded. They are plain torch, on any device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itfs.ops import checks
+from itfs.ops.checks import ceil_div
+from itfs.ops.moe_checks import checked_block_shape
+
+LARGEST: dict[torch.dtype | str, float] = {
+    torch.float8_e4m3fn: 448.0,
+    torch.float8_e4m3fnuz: 240.0,
+    torch.int8: 127.0,
+    "int4": 7.0,
+}
+_CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
+
+
+@torch.no_grad()
+def quantize(
+    w: Tensor, dtype: torch.dtype | str, block_shape: Sequence[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Quantises [..., rows, columns] symmetrically, and returns (q, scale) with w close to q * scale.
+
+    The float32 scale is [..., rows, 1], or has one entry for each block. `dtype` is float8_e4m3fn,
+    float8_e4m3fnuz, int8 or "int4", which packs eight columns into each int32.
+    """
+    checks.is_tensor("w", w)
+    checks.dtype("w", w, (*checks.FLOATS, torch.float64))
+    checks.not_shuffled("w", w)
+    if not isinstance(dtype, torch.dtype | str) or dtype not in LARGEST:
+        raise ValueError(f'dtype must be torch.{checks.one_of(checks.BYTES)}, or "int4", got {dtype!r}.')
+    if w.ndim < 2 or not w.shape[-1]:
+        raise ValueError(f"w must be [..., rows, columns] with at least one column, got {list(w.shape)}.")
+    *leading, rows, columns = w.shape
+    if dtype == "int4" and columns % 8:
+        raise ValueError(f"w must have a multiple of 8 columns for int4, got {list(w.shape)}.")
+    block = (1, columns) if block_shape is None else checked_block_shape(block_shape)
+
+    matrices = w.unsqueeze(0).flatten(0, -3)
+    stored, width = (dtype, columns) if isinstance(dtype, torch.dtype) else (torch.int32, columns // 8)
+    q = w.new_empty(len(matrices), rows, width, dtype=stored)
+    grid = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+    scale = w.new_empty(len(matrices), *grid, dtype=torch.float32)
+    step = max(1, _CHUNK_ELEMENTS // max(1, rows * columns))
+    for start in range(0, len(matrices), step):
+        part = slice(start, start + step)
+        values = matrices[part].float()
+        largest = _block_maxima(values, block)
+        scale[part] = torch.where(largest == 0, 1.0, largest / LARGEST[dtype])
+        q[part] = round_to(values / spread(scale[part], block, rows, columns), dtype)
+    return q.view(*leading, rows, width), scale.view(*leading, *grid)
+
+
+def round_to(values: Tensor, dtype: torch.dtype | str) -> Tensor:
+    """Rounds to the nearest value of a quantised type, ties to even, saturating."""
+    values = values.clamp(-LARGEST[dtype], LARGEST[dtype])
+    if not isinstance(dtype, torch.dtype):
+        return pack_int4(values.round())
+    return (values if dtype.is_floating_point else values.round()).to(dtype)
+
+
+def spread(scale: Tensor, block: Sequence[int], rows: int, columns: int) -> Tensor:
+    """Repeats each block's scale, so that the result broadcasts against [..., rows, columns]."""
+    if scale.shape[-2] not in (1, rows):
+        scale = scale.repeat_interleave(block[0], dim=-2)[..., :rows, :]
+    if scale.shape[-1] != 1:
+        scale = scale.repeat_interleave(block[1], dim=-1)[..., :columns]
+    return scale
+
+
+def pack_int4(values: Tensor) -> Tensor:
+    nibbles = values.to(torch.int8).contiguous() & 0xF
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous().view(torch.int32)
+
+
+def unpack_int4(words: Tensor) -> Tensor:
+    pairs = words.contiguous().view(torch.int8)
+    return torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(-2)
+
+
+@torch.no_grad()
+def from_aiter(w: Tensor) -> Tensor:
+    """Returns row-major weights from AITER's shuffled ones, and from its int4 packing for int32."""
+    checks.is_tensor("w", w)
+    checks.dtype("w", w, (*checks.HALVES, *checks.BYTES, *checks.PACKED_INT4))
+    if getattr(w, "is_shuffled", None) is False:
+        raise ValueError("w must be shuffled, got weights that are row-major already (is_shuffled is False).")
+    if w.ndim < 2 or w.shape[-2] % 16 or w.shape[-1] * w.element_size() % 16 or not w.numel():
+        raise ValueError(
+            f"w must be [..., rows, columns] in whole tiles of 16 rows by 16 bytes, got {list(w.shape)}."
+        )
+    row_bytes = w.shape[-1] * w.element_size()
+    tiles = w.contiguous().view(torch.uint8).view(-1, row_bytes // 16, 16, 16)
+    plain = tiles.transpose(1, 2).clone(memory_format=torch.contiguous_format).view(-1, row_bytes)
+    if w.dtype in checks.PACKED_INT4:
+        # AITER keeps a word's even elements in its low half, and the odd ones in its high half.
+        for words in plain.view(torch.int32).split(max(1, _CHUNK_ELEMENTS // row_bytes)):
+            words.copy_(pack_int4(unpack_int4(words).view(len(words), -1, 2, 4).mT.flatten(1)))
+    result: Any = plain.view(w.dtype).view(w.shape)
+    result.is_shuffled = False  # so that a second conversion is refused
+    return result
+
+
+@torch.no_grad()
+def prepare_low_latency_gemm_weights(w: Tensor, permutation_indices_cache: object = None) -> Tensor:
+    """Rearranges FP8 [N, K] into FlashInfer's low-latency layout, [K / 128, N, 128], for mm_fp8.
+
+    `permutation_indices_cache` is there for FlashInfer's callers; no indices are needed here.
+    """
+    checks.is_tensor("w", w)
+    checks.dtype("w", w, checks.FP8S)
+    checks.rank("w", w, "n", "k")
+    checks.not_shuffled("w", w)
+    n, k = w.shape
+    if n % 32 or k % 128:
+        raise ValueError(f"w must be [a multiple of 32, a multiple of 128], got {[n, k]}.")
+    tiles = w.view(torch.uint8).reshape(n // 32, 8, 4, k // 128, 128).permute(3, 0, 2, 1, 4)
+    return tiles.contiguous().view(k // 128, n, 128).view(w.dtype)
+
+
+def _block_maxima(values: Tensor, block: Sequence[int]) -> Tensor:
+    rows, columns = values.shape[-2:]
+    padded = torch.nn.functional.pad(values.abs(), (0, -columns % block[1], 0, -rows % block[0]))
+    grid = (ceil_div(rows, block[0]), block[0], ceil_div(columns, block[1]), block[1])
+    return padded.reshape(len(values), *grid).amax(dim=(2, 4))
