@@ -37,7 +37,7 @@ def sha256(content: bytes) -> str:
 class Entry:
     path: str
     sha256: str
-    inputs: str = ""  # a digest of what a library was built from: read by a rebuild, never by a lookup
+    build_id: str = ""  # a hash of a library's sources: read by a rebuild, never by a lookup
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _entry(role: str, value: object) -> Entry:
             for text in (role, path):
                 if not _RELATIVE_PATH.fullmatch(text):
                     raise ValueError(f"{text!r} is not a plain name inside the bundle's folder")
-            return Entry(path, digest, str(rest.get("inputs", "")))
+            return Entry(path, digest, str(rest.get("build_id", "")))
     raise ValueError(f'{role!r} needs a "path" and a "sha256"')
 
 

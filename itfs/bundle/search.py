@@ -1,6 +1,7 @@
 """Finds a library among the bundles of this process. Nothing here writes, compiles or imports torch."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -8,6 +9,7 @@ from typing import Protocol
 from itfs import settings
 from itfs.bundle import manifest
 from itfs.bundle.manifest import Manifest
+from itfs.errors import Error
 
 
 class Named(Protocol):
@@ -51,7 +53,14 @@ def lookup(config: Named) -> Path | None:
 
 
 def tuning_files() -> list[Path]:
-    return [bundle.checked_path(manifest.TUNING) for bundle in loaded() if manifest.TUNING in bundle.entries]
+    """A damaged one costs only speed, so it is left out with a warning."""
+    paths = []
+    for bundle in (bundle for bundle in loaded() if manifest.TUNING in bundle.entries):
+        try:
+            paths.append(bundle.checked_path(manifest.TUNING))
+        except Error as error:
+            warnings.warn(f"Ignoring a tuning file: {error}", stacklevel=1)
+    return paths
 
 
 def _open(folder: str | os.PathLike[str]) -> Manifest:

@@ -19,7 +19,7 @@ _PARTIAL = ".partial"
 @dataclass(frozen=True)
 class Content:
     data: bytes
-    inputs: str = ""
+    build_id: str = ""
 
 
 def existing(folder: Path) -> Manifest:
@@ -46,7 +46,7 @@ def _add(bundle: Manifest, contents: Mapping[str, Content]) -> Manifest:
     # So one manifest switches to copies under other names, and a second switches back.
     staged, final = dict(bundle.entries), dict(bundle.entries)
     for role, content in contents.items():
-        final[role] = staged[role] = Entry(_path_of(role), manifest.sha256(content.data), content.inputs)
+        final[role] = staged[role] = Entry(_path_of(role), manifest.sha256(content.data), content.build_id)
         if role in bundle.entries and bundle.entries[role].sha256 != final[role].sha256:
             staged[role] = replace(final[role], path=final[role].sha256 + _STAGED)
     for entries in (staged, final):

@@ -1,0 +1,27 @@
+"""The `itfs` command. Only a subcommand that runs a kernel imports torch, and only once it starts."""
+
+from typing import Any
+
+import click
+
+import itfs
+from itfs.cli import building, inspecting, running
+from itfs.errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except Error as error:
+            raise click.ClickException(str(error)) from None
+
+
+main = _Commands(
+    "itfs",
+    commands=[*building.COMMANDS, *inspecting.COMMANDS, *running.COMMANDS],
+    help="Builds, checks and times fused MoE and FP8 GEMM kernels.",
+    epilog="Exit status: 0 when all went well, 1 when any item failed, 2 for bad usage or input.",
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+click.version_option(itfs.__version__, prog_name="itfs")(main)

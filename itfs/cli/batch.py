@@ -1,0 +1,90 @@
+"""Builds many libraries at once, into a bundle or the disk cache, and goes on past a failure."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from itfs import tuning_file
+from itfs.build import render
+from itfs.build.launcher import Launcher
+from itfs.bundle import manifest, writer
+from itfs.catalogue import Config
+from itfs.cli.json_input import InputError
+from itfs.errors import Error
+
+
+def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Path | None = None) -> None:
+    try:
+        earlier = writer.existing(folder) if folder else None
+        tuned = tuning_file.read(tuning) if tuning else {}
+    except (Error, ValueError, OSError) as error:
+        raise InputError(str(error)) from None
+    fixed_sizes = [tuning_file.config_of(key, entry) for key, entry in tuned.items() if entry.fixed_n_k]
+    wanted = list(dict.fromkeys([*configs, *fixed_sizes]))
+    libraries, failures = _build_each(wanted, earlier, jobs)
+
+    if folder is None:
+        click.echo(f"{len(libraries)} of {len(wanted)} libraries are in the cache.")
+    elif libraries or not failures:
+        contents = {_role(config): content for config, content in libraries.items()}
+        contents[manifest.HEADER] = writer.Content(render.header().encode())
+        if tuning:
+            contents[manifest.TUNING] = writer.Content(tuning.read_bytes())
+        bundle = writer.add(folder, contents)
+        _report(bundle, earlier, sorted(map(_role, libraries)))
+        if stale := sum(not _applies(bundle, key, entry) for key, entry in tuned.items()):
+            click.echo(
+                f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True
+            )
+
+    for config, error in failures.items():
+        click.echo(f"\n{_role(config)}: {error}", err=True)
+    if failures:
+        names = ", ".join(sorted(map(_role, failures)))
+        raise Error(f"{len(failures)} of {len(wanted)} libraries failed to build: {names}")
+
+
+def _build_each(
+    configs: Sequence[Config], earlier: manifest.Manifest | None, jobs: int
+) -> tuple[dict[Config, writer.Content], dict[Config, Exception]]:
+    libraries, failures = {}, dict[Config, Exception]()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        futures = {pool.submit(_library, config, earlier): config for config in configs}
+        for future in tqdm(as_completed(futures), "Building", len(futures), unit="library"):
+            try:
+                libraries[futures[future]] = future.result()
+            except (Error, OSError) as error:
+                failures[futures[future]] = error
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C starts no more compilers
+    return libraries, failures
+
+
+def _library(config: Config, earlier: manifest.Manifest | None) -> writer.Content:
+    launcher, role = Launcher.of(config), _role(config)
+    if earlier and role in earlier.entries and earlier.entries[role].build_id == launcher.build_id:
+        with suppress(Error):  # a missing or damaged file is built again
+            return writer.Content(earlier.checked_path(role).read_bytes(), launcher.build_id)
+    return writer.Content(launcher.build().read_bytes(), launcher.build_id)
+
+
+def _report(bundle: manifest.Manifest, earlier: manifest.Manifest | None, roles: Sequence[str]) -> None:
+    for role in roles:
+        entry = bundle.entries[role]
+        note = "  (unchanged)" if earlier and earlier.entries.get(role) == entry else ""
+        click.echo(f"  {entry.path:32} {bundle.checked_path(role).stat().st_size / 1e3:7,.0f} kB{note}")
+    click.echo(f"Libraries in {bundle.folder}: {len(bundle.libraries)}. Set ITFS_BUNDLE to that folder.")
+
+
+def _applies(bundle: manifest.Manifest, key: tuning_file.Key, tuned: tuning_file.Entry) -> bool:
+    entry = bundle.entries.get(_role(Config(key.op, key.weights, key.arch)))
+    return entry is not None and entry.build_id == tuned.build
+
+
+def _role(config: Config) -> str:
+    return manifest.library_role(config.arch, config.name)

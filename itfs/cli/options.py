@@ -1,0 +1,59 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from itfs.cli.quantization import MODE_NAMES
+
+RANKS = click.IntRange(1, 4096)
+
+
+class Listed(click.ParamType):
+    """Values with commas between them."""
+
+    name = "list"
+
+    def __init__(self, item: click.ParamType) -> None:
+        self._item = item
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
+        return [self._item.convert(word, param, ctx) for word in re.split(r"[\s,]+", value.strip(" ,"))]
+
+
+def list_option(*names: str, item: click.ParamType, **settings: Any) -> Callable[..., Any]:
+    """`--arch a,b` and `--arch a --arch b` both give the list [a, b]."""
+
+    def joined(context: click.Context, parameter: click.Parameter, lists: Iterable[list[Any]]) -> list[Any]:
+        return list(dict.fromkeys(value for values in lists for value in values))
+
+    return click.option(*names, type=Listed(item), multiple=True, callback=joined, **settings)
+
+
+def one_of(names: Iterable[str]) -> click.ParamType:
+    return click.Choice(list(names), case_sensitive=False)
+
+
+def model_options(required: bool) -> Callable[..., Any]:
+    options = (
+        click.option(
+            "--model", required=required, metavar="PATH_OR_ID", help="A config.json, its folder or a hub id."
+        ),
+        click.option("--tp", type=RANKS, default=1, metavar="N", help="Tensor-parallel ranks."),
+        click.option("--ep", type=RANKS, default=1, metavar="N", help="Expert-parallel ranks."),
+        list_option(
+            "--quant",
+            item=one_of(MODE_NAMES),
+            metavar="MODE,..",
+            help=f"Adds modes that config.json doesn't state: {', '.join(MODE_NAMES)}.",
+        ),
+    )
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate

@@ -1,0 +1,114 @@
+"""`itfs demo`, `itfs bench`, `itfs tune` and `itfs matrix`: the commands that run kernels."""
+
+import os
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+import itfs
+from itfs import tuning_file
+from itfs.cli import model_config, options
+from itfs.cli.json_input import InputError
+from itfs.cli.model_config import Layer
+from itfs.cli.quantization import Quantization
+from itfs.errors import Error
+
+_TOKENS = click.IntRange(1, 1 << 20)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+_device_option = click.option(
+    "--device", metavar="NAME", help="cpu, cuda or cuda:N. By default, the best here."
+)
+
+
+@click.command()
+@_device_option
+def demo(device: str | None) -> None:
+    """Run a MoE layer on the best device, check it, time it and show its kernels."""
+    modes = (Quantization("bf16"), Quantization("fp8_block"))
+    layer = Layer(32, ranks=1, topk=8, hidden=1024, inter=512, activation="silu", quantizations=modes)
+    _time_layer(layer, [], device)
+
+
+@click.command()
+@options.model_options(required=True)
+@options.list_option(
+    "--tokens", item=_TOKENS, metavar="N,..", help="By default 1,8,64, and on a GPU also 512,4096."
+)
+@_device_option
+def bench(model: str, tp: int, ep: int, quant: list[str], tokens: list[int], device: str | None) -> None:
+    """Check and time one rank's share of a model's MoE layer."""
+    _time_layer(model_config.read(model, tp, ep, quant), tokens, device)
+
+
+@click.command()
+@options.model_options(required=True)
+@click.option("--max-tokens", type=_TOKENS, default=8192, metavar="N", help="The largest batch to tune for.")
+@_device_option
+@click.option("-o", "--output", type=_FILE, required=True, help="The tuning file to make, or to add to.")
+def tune(
+    model: str, tp: int, ep: int, quant: list[str], max_tokens: int, device: str | None, output: Path
+) -> None:
+    """Find the fastest tactics for a model's MoE layer, and write a tuning file."""
+    layer = model_config.read(model, tp, ep, quant)
+    if not os.access(output.parent, os.W_OK):
+        raise InputError(f"cannot write {output}: {output.parent} is not a writable folder")
+    if output.exists():
+        try:
+            tuning_file.read(output)
+        except (ValueError, OSError) as error:
+            raise InputError(f"{error}. Remove it, or name another file.") from None
+    from itfs.cli import trials
+
+    chosen = trials.pick_device(device)
+    click.echo(f"Device: {trials.describe(chosen)}\nLayer: {layer}")
+    buckets = [1 << power for power in range((max_tokens - 1).bit_length() + 1)]
+    with itfs.autotune(cache=output):
+        for kind in layer.quantizations:
+            for case in tqdm(trials.layer_cases(layer, kind, buckets, chosen), str(kind), len(buckets)):
+                itfs.asm_moe(**case)
+    click.echo(f"Tuned choices in {output}: {len(tuning_file.read(output))}")
+    click.echo("Set ITFS_TUNING_FILE to it, or put it in a bundle with `itfs build --tuning`.")
+
+
+@click.command()
+@click.option(
+    "-f", "--feature-matrix-csv-file-path", "path", type=_FILE, required=True, help="The CSV to write."
+)
+@click.option("--quick", is_flag=True, help="Runs a small subset.")
+@click.option("--show", is_flag=True, help="Runs nothing: prints the table of an existing CSV.")
+def matrix(path: Path, quick: bool, show: bool) -> None:
+    """Try every dispatch with every expert kernel and quantisation."""
+    from itfs.parallel import matrix as feature_matrix
+
+    try:
+        passed = show or feature_matrix.run(path, quick=quick)
+        click.echo(feature_matrix.table(path))
+    except (ValueError, OSError) as error:
+        raise InputError(str(error)) from None
+    if not passed:
+        raise Error(f"some combinations failed; the reasons are in {path}")
+
+
+def _time_layer(layer: Layer, tokens: list[int], device_name: str | None) -> None:
+    from itfs.cli import trials
+
+    device = trials.pick_device(device_name)
+    tokens = tokens or ([1, 8, 64] if device.type == "cpu" else [1, 8, 64, 512, 4096])
+    click.echo(f"Device: {trials.describe(device)}\nLayer: {layer}")
+    wrong = 0
+    for kind in layer.quantizations:
+        cases = trials.layer_cases(layer, kind, tokens, device)
+        click.echo(f"\n{kind}\n{'tokens':>8}{'time, us':>12}{'row error':>11}{'allowed':>9}  check  kernels")
+        for count, case in zip(tokens, cases, strict=True):
+            error, bound, kernels = trials.run_moe(case)
+            wrong += error > bound
+            figures = f"{count:8}{trials.microseconds(case):12,.1f}{error:11.2%}{bound:9.2%}"
+            click.echo(f"{figures}  {'FAIL' if error > bound else 'ok':5}  {kernels}")
+    if wrong:
+        raise Error(f"{wrong} results differ from the float64 reference by more than is allowed")
+    click.echo("\nEvery result matches the float64 reference.")
+
+
+COMMANDS = (demo, bench, tune, matrix)

@@ -1,0 +1,190 @@
+"""Runs the operations on made-up data, to check them against the reference and to time them."""
+
+import dataclasses
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import itfs
+from itfs.cli.json_input import InputError
+from itfs.cli.model_config import Layer
+from itfs.cli.quantization import Quantization
+from itfs.errors import Error
+from itfs.ops import calls, cases, reference
+from itfs.runtime import devices
+
+Case = dict[str, Any]
+
+_CHECKED_TOKENS = 32
+_TIMED_CALLS = 15
+_FLUSHED_BYTES = 512 << 20  # more than any GPU's last-level cache
+
+
+def all_devices() -> list[torch.device]:
+    """The best comes first."""
+    return [*(torch.device("cuda", index) for index in range(torch.cuda.device_count())), torch.device("cpu")]
+
+
+def pick_device(name: str | None) -> torch.device:
+    known = {str(device): device for device in all_devices()}
+    name = "cuda:0" if name == "cuda" else name or next(iter(known))
+    if name not in known:
+        raise InputError(f"--device {name} is not here; this machine has {', '.join(known)}")
+    if known[name].type == "cuda":
+        torch.cuda.set_device(known[name])
+    return known[name]
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"CPU, threads: {torch.get_num_threads()}"
+    return f"{torch.cuda.get_device_name(device)} ({devices.arch_of(device)})"
+
+
+def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: torch.device) -> Iterator[Case]:
+    """asm_moe's arguments on the first rank, for each number of tokens."""
+    _require_memory(layer, kind, device)
+    mode = cases.MODES[kind.mode]
+    mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)
+    case = cases.moe_case(
+        mode,
+        tokens=max(tokens),
+        experts=layer.experts,
+        hidden=layer.hidden,
+        inter=layer.inter,
+        gated=layer.gated,
+        activation=layer.activation,
+        device=device,
+    )
+    case |= cases.routing(max(tokens), layer.all_experts, layer.topk, device=device)
+    if layer.ranks > 1:
+        case["expert_mask"] = (torch.arange(layer.all_experts, device=device) < layer.experts).int()
+    return (_rows(case, slice(count)) for count in tokens)
+
+
+def run_moe(case: Case) -> tuple[float, float, str]:
+    """The worst error among a sample of the rows, the error allowed, and the kernels that ran."""
+    with calls.recorded() as seen:
+        got = itfs.asm_moe(**case)
+    rows = slice(None, None, -(-len(got) // _CHECKED_TOKENS))
+    sample = _rows(case, rows)
+    want = reference.moe(**sample)
+    problem, choice = seen[0]
+    error = reference.worst_row_error(got[rows], want)
+    return error, reference.moe_bound(sample, want), problem.plan(choice).description
+
+
+def microseconds(case: Case) -> float:
+    """The median time of a call. On a GPU it is a graph's, with the weights out of the cache."""
+    device = case["w1"].device
+    itfs.asm_moe(**case)
+    measure = _cpu_timer(case) if device.type == "cpu" else _gpu_timer(case)
+    return statistics.median(measure() for _ in range(_TIMED_CALLS))
+
+
+def try_library(arch: str, name: str) -> str:
+    """Runs the library that a call finds under this name. Raises Error for a wrong result."""
+    device = next((device for device in all_devices() if _arch_or_none(device) == arch), None)
+    known = re.fullmatch(r"sorting|moe_([a-z0-9]+)|gemm_([a-z0-9]+)(?:_(\d+)x(\d+))?", name)
+    if known is None:
+        return "not run: a user's kernel has no reference"
+    if device is None:
+        return f"not run: no {arch} device here"
+    if name == "sorting":
+        _try_sorting(device)
+        return f"exact on {device}"
+    results = _try_moe(known[1], device) if known[1] else _try_gemm(known[2], known[3], known[4], device)
+    error, bound = max(results, key=lambda result: result[0] / result[1])
+    if error > bound:
+        raise Error(f"a row is off by {error:.2%} on {device}; at most {bound:.2%} is allowed")
+    return f"worst row error {error:.2%} on {device} (allowed {bound:.2%})"
+
+
+def _try_moe(weights: str, device: torch.device) -> Iterator[tuple[float, float]]:
+    for mode in (mode for mode in (weights, f"{weights}_block") if mode in cases.MODES):
+        for tokens in (3, 1100):  # for the few-row and the many-row kernels
+            yield run_moe(cases.moe_case(mode, tokens=tokens, device=device))[:2]
+
+
+def _try_gemm(
+    weights: str, n: str | None, k: str | None, device: torch.device
+) -> Iterator[tuple[float, float]]:
+    dtype = cases.FNUZ if weights == "fp8fnuz" else cases.FP8
+    sizes: Case = {"n": int(n), "k": int(k)} if n and k else {}
+    for layout in ("normal",) if sizes else cases.GEMM_LAYOUTS:
+        for rows in (3, 256):
+            case = cases.gemm_case(layout, m=rows, dtype=dtype, device=device, **sizes)
+            want = reference.gemm(**case)
+            multiply = itfs.fp8_gemm if layout in ("normal", "batched") else itfs.fp8_grouped_gemm
+            with calls.forced(0, fixed_n_k=bool(sizes)):
+                got = multiply(**case, out=torch.zeros_like(want, dtype=torch.bfloat16))
+            yield reference.worst_row_error(got, want), reference.BOUND_GEMM
+
+
+def _try_sorting(device: torch.device) -> None:
+    tokens, experts, topk, block = 70, 5, 2, 32
+    routing = cases.routing(tokens, experts, topk, device=device)
+    entries, weights, owners, valid = (t.tolist() for t in itfs.moe_sorting(**routing, num_experts=experts))
+    got = [(entries[i], owners[i // block], weights[i]) for i in range(valid[0]) if entries[i] >> 24 < topk]
+    ids, weight = routing["topk_ids"].tolist(), routing["topk_weight"].tolist()
+    want = [(slot << 24 | t, ids[t][slot], weight[t][slot]) for t in range(tokens) for slot in range(topk)]
+    if sorted(got) != sorted(want):
+        raise Error(f"the tokens are sorted wrongly on {device}")
+
+
+def _rows(case: Case, rows: slice) -> Case:
+    by_token = ("hidden_states", "a8_scale", "topk_ids", "topk_weight")
+    return {name: value[rows] if name in by_token else value for name, value in case.items()}
+
+
+def _arch_or_none(device: torch.device) -> str | None:
+    try:
+        return devices.arch_of(device)
+    except Error:
+        return None
+
+
+def _require_memory(layer: Layer, kind: Quantization, device: torch.device) -> None:
+    element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
+    needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
+    if device.type == "cpu":
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        memory = torch.cuda.get_device_properties(device).total_memory
+    if needed > 0.8 * memory:
+        raise InputError(
+            f"the layer's {kind} weights take {needed / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB. "
+            "Split it with --tp or --ep."
+        )
+
+
+def _cpu_timer(case: Case) -> Callable[[], float]:
+    def measure() -> float:
+        start = time.perf_counter()
+        itfs.asm_moe(**case)
+        return 1e6 * (time.perf_counter() - start)
+
+    return measure
+
+
+def _gpu_timer(case: Case) -> Callable[[], float]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        itfs.asm_moe(**case)
+    other_data = torch.zeros(_FLUSHED_BYTES // 4, device=case["w1"].device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def measure() -> float:
+        other_data.sum()  # also keeps the GPU busy while the host enqueues the rest
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return 1e3 * start.elapsed_time(end)
+
+    return measure
