@@ -12,7 +12,8 @@ inline int run(const itfs_sorting_args& args) {
   int32_t* expert_ids = static_cast<int32_t*>(args.sorted_expert_ids);
   float* weights = static_cast<float*>(args.sorted_weights);
   const int64_t block = args.block_size;
-  const int64_t length = cpu::most(0, int64_t(args.tokens) * args.topk + args.experts * block - args.topk);
+  const int64_t length =
+      int64_t(args.tokens) * args.topk + args.experts * block - cpu::least(args.topk, args.experts);
 
   int64_t next[cpu::kMostGlobalExperts] = {}, blocks = 0;
   routing.for_each_slot(0, args.tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
@@ -21,13 +22,11 @@ inline int run(const itfs_sorting_args& args) {
   for (int expert = 0; expert < routing.local_experts; ++expert) {
     const int64_t end = blocks + cpu::blocks_of(next[expert], block);
     next[expert] = blocks * block;
-    for (; blocks < end; ++blocks)
-      if (blocks * block < length) expert_ids[blocks] = expert;
+    while (blocks < end) expert_ids[blocks++] = expert;
   }
 
   routing.for_each_slot(0, args.tokens, args.topk, [&](int token, int slot, int expert) {
     const int64_t at = next[expert]++;
-    if (at >= length) return;  // the format's length can fall short when topk exceeds the expert count
     token_ids[at] = slot << 24 | token;
     weights[at] = cpu::read_float(args.topk_weight, args.topk_weight_dtype, token * args.topk_weight_stride + slot);
   });
