@@ -63,7 +63,7 @@ def dump_dir() -> Path | None:
 
 
 def kernel_flags() -> list[str]:
-    """For work on the kernels: extra flags for both their compiler and the launcher's."""
+    """For work on the kernels: extra flags for their compiler. The launcher's gets those with -D."""
     return _words("ITFS_KERNEL_FLAGS")
 
 

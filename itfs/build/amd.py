@@ -80,13 +80,14 @@ class Clang:
 class Hiprtc:
     def __init__(self) -> None:
         try:
-            from hip import hiprtc
+            from hip import hip, hiprtc
 
-            _, major, minor = hiprtc.hiprtcVersion()
+            hiprtc.hiprtcVersion()  # loads the library; its own number stays the same across releases
+            _, release = hip.hipRuntimeGetVersion()
         except (ImportError, RuntimeError) as error:
             raise Error(f"hiprtc is not available ({error}): it needs ROCm and the `rocm` extra.") from None
         self._api: Any = hiprtc
-        self._version = f"hiprtc {major}.{minor}"
+        self._version = f"hiprtc {release // 10**7}.{release // 10**5 % 100}.{release % 10**5}"
 
     def identity(self) -> str:
         return self._version

@@ -126,9 +126,13 @@ def _private_folder(reason: str) -> Path:
     except OSError:
         raise Error(f"{reason}, and there is no temporary folder. {advice}") from None
     logger().warning("%s; building in %s for this process alone. %s", reason, folder, advice)
-    owner = os.getpid()  # a forked child must not remove its parent's folder
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(_remove_at_exit, folder, os.getpid())
     return Path(folder)
+
+
+def _remove_at_exit(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must not remove its parent's folder
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Launcher:
         binary: Binary | None = None,
     ) -> None:
         target = target_of(arch)
-        flags = [*flags, *settings.kernel_flags()]
+        flags = [*flags, *(flag for flag in settings.kernel_flags() if flag.startswith("-D"))]
         self.name, self.arch, self._template, self._binary = name, arch, template, binary
         self._files = sources.snapshot(template, render.HEADER_TEMPLATE, _EMBED_TEMPLATE, _ID_TEMPLATE)
         self._values = {**values, **render.header_values(), "target": target}

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from itfs import bundle, settings
 from itfs.abi import Status
+from itfs.bundle.search import Named
 from itfs.catalogue import Config
 from itfs.errors import Error
 from itfs.log import timed
 from itfs.runtime.memo import call_cache
 
-__all__ = ["Library", "Plan", "call_cache", "find", "load", "stand_in_drivers"]
+__all__ = ["Library", "Plan", "call_cache", "find", "locate", "stand_in_drivers"]
 
 stand_in_drivers: dict[str, str] = {}  # by arch; set through devices.override
 _found: dict[Config, "Library"] = call_cache()
@@ -73,30 +74,34 @@ class Library:
 def find(config: Config) -> Library:
     library = _found.get(config)
     if library is None:
-        with timed(f"finding {config.name} for {config.arch}"):
-            path = bundle.lookup(config) or _build(config)
-            library = _found[config] = load(path, config.op, stand_in_drivers.get(config.arch))
+        command = f"Run `itfs build --config {config.name} --arch {config.arch} -o DIR`"
+        library = _found[config] = locate(config, config.op, lambda: _build(config), command)
     return library
 
 
-def load(path: Path, op: str, driver_path: str | None) -> Library:
-    return _load(path, path.stat().st_ino, op, driver_path)
+def locate(wanted: Named, op: str, build: Callable[[], Path], how_to_bundle: str) -> Library:
+    """Loads a library from a bundle, or else from where `build` finds or puts it."""
+    with timed(f"finding {wanted.name} for {wanted.arch}"):
+        path = bundle.lookup(wanted)
+        if path is None and settings.no_jit():
+            raise Error(
+                f"{wanted.name} for {wanted.arch} is in no bundle, and ITFS_NO_JIT forbids building it. "
+                f"{how_to_bundle} and set ITFS_BUNDLE=DIR."
+            )
+        path = path or build()
+        return _load(path, path.stat().st_ino, op, stand_in_drivers.get(wanted.arch))
+
+
+def _build(config: Config) -> Path:
+    from itfs.build.launcher import Launcher  # 15 ms that serving from a bundle need not pay
+
+    return Launcher.of(config).build()
 
 
 @functools.cache
 def _load(path: Path, inode: int, op: str, driver_path: str | None) -> Library:
+    """Keeps a library, and so the module that it loaded on the GPU, when calls are forgotten."""
     return Library(path, op, driver_path)
-
-
-def _build(config: Config) -> Path:
-    if settings.no_jit():
-        raise Error(
-            f"{config.name} for {config.arch} is in no bundle, and ITFS_NO_JIT forbids building it. Run "
-            f"`itfs build --config {config.name} --arch {config.arch} -o DIR` and set ITFS_BUNDLE=DIR."
-        )
-    from itfs.build.launcher import Launcher  # serving from a bundle never loads the builder
-
-    return Launcher.of(config).build()
 
 
 def _open(path: Path) -> ctypes.CDLL:

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from elftools.elf.elffile import ELFFile
 
 import itfs
 from itfs.build.launcher import Launcher
@@ -124,8 +123,9 @@ def test_the_dump_folder_keeps_sources_and_binaries_even_after_a_failure(site):
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_90a", "gfx942"])
 def test_the_real_libraries_need_only_an_old_glibc(arch):
+    elffile = pytest.importorskip("elftools.elf.elffile")
     with Launcher.of(Config("moe", "bf16", arch)).build().open("rb") as file:
-        elf = ELFFile(file)
+        elf = elffile.ELFFile(file)
         needed = {tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
         symbols = elf.get_section_by_name(".dynsym").iter_symbols()
         imported = {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"}
