@@ -22,13 +22,13 @@ class Named(Protocol):
     def arch(self) -> str: ...
 
 
-_folders: list[Path] = []
+_folders: list[str] = []
 _listeners: list[Callable[[], None]] = []
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
     """Serves later calls from this bundle, ahead of those loaded before and of ITFS_BUNDLE's."""
-    _folders.insert(0, _open(path).folder)
+    _folders.insert(0, str(_open(path).folder))
     for listener in _listeners:
         listener()
 

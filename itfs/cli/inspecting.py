@@ -15,6 +15,7 @@ from itfs.build.kernels import Kernels
 from itfs.bundle import manifest
 from itfs.cli.json_input import InputError
 from itfs.errors import Error
+from itfs.runtime import probe
 
 _COMPILERS: dict[str, Callable[[], Any]] = {
     "C++": link.Linker,
@@ -29,10 +30,14 @@ _COMPILERS: dict[str, Callable[[], Any]] = {
 def info() -> None:
     """Show the devices, compilers, cache and bundles, and what is missing."""
     click.echo(f"itfs {itfs.__version__}, Python {platform.python_version()}, {platform.machine()}")
-    _section("Devices", _devices)
+    _section("Devices that torch can use", _devices)
+    vendors = {"NVIDIA": probe.nvidia_gpus, "AMD": probe.amd_gpus}
+    _section(
+        "GPUs that the drivers report", lambda: [f"{v:12}{_or_why_not(_gpus, vendors[v])}" for v in vendors]
+    )
     click.echo("\nCompilers (a bundle needs none; shipped binaries need only C++)")
     for name, compiler in _COMPILERS.items():
-        click.echo(f"  {name:12}{_or_why_not(lambda make=compiler: make().version())}")  # type: ignore[misc]
+        click.echo(f"  {name:12}{_or_why_not(lambda make: make().version(), compiler)}")
     _section("Shipped binaries", _shipped)
     _section("Cache", lambda: [_cache_summary()])
     _section("Bundles", lambda: [_or_why_not(_bundle_summary, folder) for folder in settings.bundles()])
@@ -118,6 +123,10 @@ def _devices() -> list[str]:
     return lines
 
 
+def _gpus(ask: Callable[[], list[probe.Gpu]]) -> str:
+    return "; ".join(f"{gpu.name} ({gpu.arch}, {gpu.processors} processors)" for gpu in ask()) or "none"
+
+
 def _shipped() -> list[str]:
     def summary(arch: str) -> str:
         configs = catalogue.configs(arch)
@@ -135,7 +144,7 @@ def _cache_summary() -> str:
     return f"{settings.cache_dir()}: {sum(sizes) / 1e6:.1f} MB, entries: {len(sizes)}"
 
 
-def _bundle_summary(folder: Path) -> str:
+def _bundle_summary(folder: str) -> str:
     bundle = manifest.read(folder)
     bundle.require_this_host()
     return f"{folder}: {', '.join(role for role in bundle.entries if role != manifest.HEADER)}"

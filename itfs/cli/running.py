@@ -68,6 +68,7 @@ def tune(
         for kind in layer.quantizations:
             for case in tqdm(trials.layer_cases(layer, kind, buckets, chosen), str(kind), len(buckets)):
                 itfs.asm_moe(**case)
+                itfs.asm_moe(**case | {"expert_mask": None})  # as ExpertParallel calls it, with local ids
     click.echo(f"Tuned choices in {output}: {len(tuning_file.read(output))}")
     click.echo("Set ITFS_TUNING_FILE to it, or put it in a bundle with `itfs build --tuning`.")
 
