@@ -17,6 +17,8 @@ _PUBLIC = {
     "mm_fp8": "itfs.ops.gemm",
     "prepare_low_latency_gemm_weights": "itfs.ops.weights",
     "autotune": "itfs.ops.tuner",
+    "ExpertParallel": "itfs.parallel.expert_parallel",
+    "register_transformers": "itfs.integrations.transformers_experts",
     "Error": "itfs.errors",
     "Kernel": "itfs.runtime.kernel",
     "load_bundle": "itfs.bundle",

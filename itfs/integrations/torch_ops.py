@@ -1,0 +1,123 @@
+"""The operations as torch operators, for calls that torch.compile traces or autograd records.
+
+An operation imports this module only for such a call, so plain eager calls never pay for the
+dispatcher. Each operator writes into an output that its wrapper allocates: that gives the shapes to
+the tracer, and leaves every check to the operation itself, at run time.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from itfs.integrations.autograd import forbid_backward
+from itfs.ops import gemm, moe, sorting
+from itfs.ops.moe_checks import output_dtype
+
+_library = torch.library.Library("itfs", "FRAGMENT")
+
+
+def _operator(name: str, schema: str, function: Callable[..., object]) -> None:
+    names = [parameter.split()[-1] for parameter in schema.split(",")]
+
+    @torch.no_grad()
+    def run(*values: Any) -> None:
+        function(**dict(zip(names, values, strict=True)))
+
+    _library.define(f"{name}({schema}) -> ()")
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"itfs::{name}", lambda *values: None, lib=_library)
+
+
+_operator(
+    "asm_moe",
+    """Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weight, Tensor topk_ids, Tensor? fc1_scale,
+    Tensor? fc2_scale, Tensor? fc1_smooth_scale, Tensor? fc2_smooth_scale, bool a16,
+    Tensor? per_tensor_quant_scale, Tensor? expert_mask, str activation, Tensor(a!) output,
+    Tensor(b!)? sorted_token_ids, Tensor(c!)? sorted_weights, Tensor(d!)? sorted_expert_ids,
+    Tensor(e!)? num_valid_ids, Tensor? a8, Tensor? a8_scale, Tensor(f!)? workspace, int[]? block_shape,
+    Tensor? w1_bias, Tensor? w2_bias, bool batch_invariant""",
+    moe.asm_moe,
+)
+_operator("fp8_gemm", "Tensor[] lhs, Tensor[] rhs, Tensor(a!) out", gemm.fp8_gemm)
+_operator(
+    "fp8_grouped_gemm",
+    """Tensor[] lhs, Tensor[] rhs, Tensor(a!) out, Tensor? m_indices, Tensor? masked_m, Tensor? offsets,
+    SymInt? expected_m""",
+    gemm.fp8_grouped_gemm,
+)
+_operator(
+    "mm_fp8",
+    "Tensor a, Tensor b, Tensor? alpha, float? number, ScalarType out_dtype, Tensor(a!) out",
+    lambda alpha, number, **rest: gemm.mm_fp8(alpha=alpha if number is None else number, **rest),
+)
+_operator(
+    "moe_sorting",
+    "Tensor(a!)[] buffers, Tensor topk_ids, Tensor topk_weight, int num_experts, Tensor? expert_mask, "
+    "int block_size",
+    sorting.sort_into,
+)
+
+_ASM_MOE_PARAMETERS = tuple(inspect.signature(moe.asm_moe).parameters)
+
+
+def asm_moe(*args: Any, **options: Any) -> Tensor:
+    arguments = dict(zip(_ASM_MOE_PARAMETERS, args, strict=False)) | options
+    with torch.no_grad():
+        if is_dynamo_compiling():
+            x, output, activation = (arguments[name] for name in ("hidden_states", "output", "activation"))
+            output = x.new_empty(x.shape, dtype=output_dtype(x)) if output is None else output
+            arguments.update(output=output, activation=getattr(activation, "name", activation))
+            torch.ops.itfs.asm_moe(**arguments)
+        else:
+            output = moe.asm_moe(**arguments)
+    return forbid_backward(output, "asm_moe", *arguments.values())
+
+
+def fp8_gemm(lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None) -> Tensor:
+    return _scaled_gemm("fp8_gemm", lhs, rhs, out)
+
+
+def fp8_grouped_gemm(lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None, **selectors: Any) -> Tensor:
+    return _scaled_gemm("fp8_grouped_gemm", lhs, rhs, out, **selectors)
+
+
+def mm_fp8(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None) -> Tensor:
+    with torch.no_grad():
+        if is_dynamo_compiling():
+            if isinstance(out_dtype, Tensor) and out is None:
+                out_dtype, out = torch.bfloat16, out_dtype
+            out = _product(a, b, out_dtype) if out is None else out
+            scale, number = (alpha, None) if isinstance(alpha, Tensor) else (None, alpha)
+            torch.ops.itfs.mm_fp8(a, b, scale, number, out_dtype, out)
+        else:
+            out = gemm.mm_fp8(a, b, alpha, out_dtype, out)
+    return forbid_backward(out, "mm_fp8", a, b, alpha)
+
+
+def moe_sorting(
+    topk_ids: Tensor, topk_weight: Tensor, num_experts: int, block_size: int, expert_mask: Tensor | None
+) -> tuple[Tensor, ...]:
+    lengths = (*sorting._lengths(topk_ids, num_experts, block_size), 2)
+    buffers = [topk_ids.new_empty(n, dtype=t) for n, t in zip(lengths, sorting.BUFFERS.values(), strict=True)]
+    torch.ops.itfs.moe_sorting(buffers, topk_ids, topk_weight.detach(), num_experts, expert_mask, block_size)
+    return tuple(buffers)
+
+
+def _scaled_gemm(
+    name: str, lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None, **selectors: Any
+) -> Tensor:
+    with torch.no_grad():
+        if is_dynamo_compiling():
+            out = _product(lhs[0], rhs[0], torch.bfloat16) if out is None else out
+            getattr(torch.ops.itfs, name)(list(lhs), list(rhs), out, **selectors)
+        else:
+            out = getattr(gemm, name)(lhs, rhs, out, **selectors)
+    return forbid_backward(out, name, *lhs, *rhs)
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype)

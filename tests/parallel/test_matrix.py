@@ -1,0 +1,59 @@
+import csv
+import dataclasses
+
+import on_ranks
+import pytest
+
+import itfs
+from itfs.parallel import matrix
+
+ONE_ROW_A_KERNEL = dataclasses.replace(
+    matrix.QUICK, modes=("bf16",), chunks=(None,), dispatches=("all_gather",)
+)
+
+
+def read(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_quick_passes_every_dispatch_in_three_modes(tmp_path):
+    path = tmp_path / "matrix.csv"
+    assert matrix.run(path, quick=True)
+    rows = read(path)
+    passed = {(row["dispatch"], row["mode"]) for row in rows if row["success"] == "PASS"}
+    assert len(passed) == 4 * 3
+    masked = {(row["mode"], row["success"]) for row in rows if row["kernel"] == "masked_gemm"}
+    assert masked == {("bf16", "SKIP"), ("fp8_block", "PASS"), ("int8_smooth", "SKIP")}
+    assert all(row["reason"] if row["success"] == "SKIP" else float(row["error"]) > 0 for row in rows)
+    assert "0 FAIL" in matrix.table(path)
+
+
+def test_each_broken_kernel_is_one_fail_and_the_run_goes_on(tmp_path):
+    path = tmp_path / "matrix.csv"
+    kernels = {
+        "wrong": on_ranks.wrong_in_one_token,
+        "crash": on_ranks.crashing,
+        "raise": on_ranks.raising,
+        "right": itfs.asm_moe,
+    }
+    assert not matrix.run_grid(path, ONE_ROW_A_KERNEL, kernels, "cpu")
+    rows = read(path)
+    assert [row["success"] for row in rows] == ["FAIL", "FAIL", "FAIL", "PASS"]
+    for row, reason in zip(rows, ("over the bound", "rank 1 died", "illegal address", ""), strict=True):
+        assert reason in row["reason"]
+    table = matrix.table(path)
+    assert "1 PASS, 3 FAIL" in table and table.count("**FAIL**") == 3 and "rank 1 died" in table
+
+
+def test_a_hang_is_a_fail(tmp_path):
+    path, grid = tmp_path / "matrix.csv", dataclasses.replace(ONE_ROW_A_KERNEL, hang_seconds=1)
+    assert not matrix.run_grid(path, grid, {"hang": on_ranks.hanging, "again": on_ranks.hanging}, "cpu")
+    assert [row["reason"] for row in read(path)] == ["no answer in 1 s from rank 0, 1"] * 2
+
+
+@pytest.mark.parametrize("text", ["", "a,b\n1,2\n", ",".join(matrix.COLUMNS) + "\nbf16,4\n"])
+def test_table_refuses_other_files(tmp_path, text):
+    (tmp_path / "other.csv").write_text(text)
+    with pytest.raises(ValueError, match=r"other\.csv"):
+        matrix.table(tmp_path / "other.csv")
