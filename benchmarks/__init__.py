@@ -1,0 +1,1 @@
+"""Times itfs beside its peers. `python -m benchmarks --help` lists the suites."""

@@ -1,0 +1,52 @@
+"""What a contender is, and what it may ask of the machine."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Run = Callable[[int], torch.Tensor]  # takes the number of a copy of the weights
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[Any], Run]  # given a case, does what a server does once, when it loads a model
+    modes: tuple[str, ...] = ()  # empty: all
+    needs: tuple[str, ...] = ()
+    by_default: bool = True
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    name: str
+    has: frozenset[str]
+    vllm: Path | None
+
+
+def _find_vllm(folder: Path | None) -> Path | None:
+    if folder is None:
+        spec = importlib.util.find_spec("vllm")
+        return Path(spec.origin).parent if spec and spec.origin else None
+    for package in (folder / "vllm", folder):
+        if (package / "model_executor").is_dir():
+            return package.resolve()
+    raise ValueError(f"--vllm must be vLLM's package folder or an unpacked wheel, got {folder}")
+
+
+def inspect_machine(device: str | None, vllm_folder: Path | None) -> Machine:
+    vllm = _find_vllm(vllm_folder)
+    if device == "cpu" or (device is None and not torch.cuda.is_available()):
+        return Machine("cpu", f"CPU, {torch.get_num_threads()} threads", frozenset({"cpu"}), None)
+    is_nvidia = torch.version.hip is None
+    found = {
+        "nvidia": is_nvidia,
+        "hopper": is_nvidia and torch.cuda.get_device_capability()[0] == 9,
+        "vllm": is_nvidia and vllm is not None,
+        "aiter": not is_nvidia and importlib.util.find_spec("aiter") is not None,
+    }
+    return Machine("cuda", torch.cuda.get_device_name(), frozenset(k for k, v in found.items() if v), vllm)

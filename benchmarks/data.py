@@ -1,0 +1,215 @@
+"""A cell's Gaussian inputs, the work they imply, and the float64 result."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.cells import SCALE_BLOCK, Cell, GemmCell, MoeCell, Shape
+
+BYTES_BETWEEN_USES = 200e6  # four times an H100's L2 cache
+_SLAB_ELEMENTS = 1 << 28  # bounds the temporaries while weights are made
+
+
+def copies_needed(bytes_read: float) -> int:
+    return 1 + math.ceil(BYTES_BETWEEN_USES / bytes_read)
+
+
+def column_major(scale: Tensor) -> Tensor:
+    return scale.mT.contiguous().mT
+
+
+def worst_row_error(got: Tensor, want: Tensor) -> float:
+    """NaN if any row holds one."""
+    return ((got.reshape(want.shape) - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A stack of matrices, with one scale for each `block` of rows and columns."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    block: tuple[int, int] = (1, 1)
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.values[0].nbytes + (0 if self.scale is None else self.scale[0].nbytes)
+
+    def exact(self, index: int) -> Tensor:
+        values = self.values[index]
+        if values.dtype == torch.int32:
+            values = ((values[..., None] << 28 - _nibble_shifts(values.device)) >> 28).flatten(1)
+        if self.scale is None:
+            return values.double()
+        rows, columns = values.shape
+        scale = self.scale[index].repeat_interleave(self.block[0], 0)[:rows]
+        return values.double() * scale.repeat_interleave(self.block[1], 1)[:, :columns]
+
+
+def _nibble_shifts(device: torch.device) -> Tensor:
+    return torch.arange(0, 32, 4, dtype=torch.int32, device=device)
+
+
+def _fp8_of(device: torch.device) -> torch.dtype:
+    is_amd = device.type == "cuda" and torch.version.hip is not None
+    is_gfx942 = is_amd and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
+    return torch.float8_e4m3fnuz if is_gfx942 else torch.float8_e4m3fn
+
+
+def gaussian(
+    kind: str, shape: tuple[int, int, int], block: tuple[int, int], deviation: float, device: torch.device
+) -> Operand:
+    """Draws the stored values and their scales directly, which is much cheaper than quantising."""
+    count, rows, columns = shape
+    if kind == "bf16":
+        return Operand(torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=deviation))
+    dtype = {"int8": torch.int8, "int4": torch.int32}.get(kind) or _fp8_of(device)
+    largest = {"int8": 127.0, "int4": 7.0}.get(kind) or torch.finfo(dtype).max
+    spread = largest / 4  # as in a real row, whose largest element is about four deviations
+    values = torch.empty(count, rows, columns // 8 if kind == "int4" else columns, dtype=dtype, device=device)
+    for slab in values.split(max(1, _SLAB_ELEMENTS // (rows * columns))):
+        draw = torch.empty(len(slab), rows, columns, dtype=torch.bfloat16, device=device).normal_(std=spread)
+        draw.clamp_(-largest, largest)
+        if kind != "fp8":
+            draw.round_()
+        if kind == "int4":
+            nibbles = draw.to(torch.int8) & 15
+            draw = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(torch.int32)
+        slab.copy_(draw)
+    scale = torch.empty(count, math.ceil(rows / block[0]), math.ceil(columns / block[1]), device=device)
+    return Operand(values, scale.uniform_(0.75, 1.25) * (deviation / spread), block)
+
+
+class MoeWeights:
+    """`copies[i]` is (w1, w2); there are enough for one token to find none in the cache."""
+
+    def __init__(self, sizes: Shape, mode: str, device: torch.device, rotate: bool = True) -> None:
+        torch.manual_seed(0)
+        kind = "fp8" if mode == "a16" else mode.split("-")[0]
+
+        def layer(rows: int, columns: int) -> Operand:
+            block = (SCALE_BLOCK, SCALE_BLOCK) if mode == "fp8-block" else (1, columns)
+            return gaussian(kind, (sizes.experts, rows, columns), block, columns**-0.5, device)
+
+        def smooth_scale(columns: int) -> Tensor | None:
+            scale = torch.empty(sizes.experts, 1, columns, device=device).uniform_(0.75, 1.25)
+            return scale if mode == "int8-smooth" else None
+
+        self.w1, self.w2 = layer(2 * sizes.inter, sizes.hidden), layer(sizes.hidden, sizes.inter)
+        self.smooth1, self.smooth2 = smooth_scale(sizes.hidden), smooth_scale(sizes.inter)
+        self.expert_bytes = self.w1.matrix_bytes + self.w2.matrix_bytes
+        spares = copies_needed(self.expert_bytes * sizes.topk) - 1 if rotate else 0
+        self.copies = [(self.w1.values, self.w2.values)]
+        self.copies += [(self.w1.values.clone(), self.w2.values.clone()) for _ in range(spares)]
+
+
+class MoeCase:
+    def __init__(self, cell: MoeCell, weights: MoeWeights) -> None:
+        torch.manual_seed(cell.tokens)
+        self.cell, self.weights, self.device = cell, weights, weights.w1.values.device
+        sizes = cell.sizes
+        self.x = torch.randn(cell.tokens, sizes.hidden, dtype=torch.bfloat16, device=self.device)
+        # The first k of these exponential clocks are a draw by popularity, without replacement.
+        clocks = torch.empty(cell.tokens, sizes.experts, device=self.device).exponential_()
+        if cell.routing == "skewed":
+            clocks *= torch.randperm(sizes.experts, device=self.device) + 1
+        self.topk_ids = clocks.topk(sizes.topk, largest=False).indices.int()
+        self.topk_weight = torch.randn(cell.tokens, sizes.topk, device=self.device).softmax(-1)
+
+        self.weight_bytes = weights.expert_bytes * self.topk_ids.unique().numel()
+        self.bytes = self.weight_bytes + 2 * self.x.nbytes
+        self.flops = 6 * cell.tokens * sizes.topk * sizes.hidden * sizes.inter
+        self.copies = min(len(weights.copies), copies_needed(self.weight_bytes))
+
+    def arguments(self, copy: int = 0) -> tuple[Any, ...]:
+        """asm_moe's positional arguments."""
+        weights = self.weights
+        scales = (weights.w1.scale, weights.w2.scale, weights.smooth1, weights.smooth2)
+        is_a16 = self.cell.mode == "a16"
+        return (self.x, *weights.copies[copy], self.topk_weight, self.topk_ids, *scales, is_a16)
+
+    @cached_property
+    def expected(self) -> Tensor:
+        weights, ids = self.weights, self.topk_ids.flatten()
+        out = torch.zeros_like(self.x, dtype=torch.float64)
+        for expert, slots in enumerate(ids.argsort().split(ids.bincount().tolist())):
+            if not len(slots):
+                continue
+            tokens = slots // self.cell.sizes.topk
+            x = self.x[tokens].double() * (1 if weights.smooth1 is None else weights.smooth1[expert])
+            gate, up = (x @ weights.w1.exact(expert).T).chunk(2, -1)
+            h = gate * gate.sigmoid() * up * (1 if weights.smooth2 is None else weights.smooth2[expert])
+            out.index_add_(0, tokens, h @ weights.w2.exact(expert).T * self.topk_weight.view(-1, 1)[slots])
+        return out
+
+
+class GemmCase:
+    """`a` is [groups, rows, K], `b_copies[i]` is [groups, N, K], and the scales are 3-D likewise."""
+
+    def __init__(self, cell: GemmCell, device: torch.device, rotate: bool = True) -> None:
+        torch.manual_seed(0)
+        self.cell, self.device = cell, device
+        groups, m, n, k = cell.groups, cell.tokens, cell.n, cell.k
+        has_one_scale = cell.mode == "low-latency"
+        self._a = gaussian("fp8", (groups, m, k), (m, k) if has_one_scale else (1, SCALE_BLOCK), 1, device)
+        b_block = (n, k) if has_one_scale else (SCALE_BLOCK, SCALE_BLOCK)
+        self._b = gaussian("fp8", (groups, n, k), b_block, k**-0.5, device)
+        assert self._a.scale is not None and self._b.scale is not None
+        self.a, self.a_scale, self.b_scale = self._a.values, self._a.scale, self._b.scale
+
+        self.weight_bytes = groups * self._b.matrix_bytes
+        self.bytes = self.weight_bytes + groups * (self._a.matrix_bytes + 2 * m * n)
+        self.flops = 2 * groups * m * n * k
+        self.copies = copies_needed(self.weight_bytes) if rotate else 1
+        self.b_copies = [self._b.values.clone() for _ in range(self.copies)]
+
+    def new_output(self) -> Tensor:
+        """Full of NaN, so that an element left unwritten fails the check."""
+        shape = (self.cell.groups, self.cell.tokens, self.cell.n)
+        return torch.full(shape, math.nan, dtype=torch.bfloat16, device=self.device)
+
+    def selector(self) -> Tensor:
+        """masked_m for the masked layout, else m_indices."""
+        groups = torch.arange(self.cell.groups, dtype=torch.int32, device=self.device)
+        if self.cell.mode == "masked":
+            return torch.full_like(groups, self.cell.tokens)
+        return groups.repeat_interleave(self.cell.tokens)
+
+    @cached_property
+    def expected(self) -> Tensor:
+        return torch.stack([self._a.exact(g) @ self._b.exact(g).T for g in range(self.cell.groups)])
+
+
+Case = MoeCase | GemmCase
+
+
+class Cases:
+    """Makes each cell's case, keeping the last one and its weights while they still serve."""
+
+    def __init__(self, device: str | torch.device = "cuda", rotate: bool = True) -> None:
+        self.device, self._rotate = torch.device(device), rotate
+        self._last: Case | None = None
+
+    def of(self, cell: Cell) -> Case:
+        if self._last is not None and self._last.cell == cell:
+            return self._last
+        weights = self._weights_to_keep(cell)
+        self._last = None
+        torch.cuda.empty_cache()  # also frees the pools of the last cell's graphs
+        if isinstance(cell, GemmCell):
+            self._last = GemmCase(cell, self.device, self._rotate)
+        else:
+            self._last = MoeCase(
+                cell, weights or MoeWeights(cell.sizes, cell.mode, self.device, self._rotate)
+            )
+        return self._last
+
+    def _weights_to_keep(self, cell: Cell) -> MoeWeights | None:
+        last = self._last
+        if isinstance(last, MoeCase) and (last.cell.shape, last.cell.mode) == (cell.shape, cell.mode):
+            return last.weights
+        return None

@@ -1,0 +1,102 @@
+"""Checks and times one contender in one cell. This runs in a worker."""
+
+import functools
+import math
+import os
+import time
+import traceback
+
+import torch
+
+import itfs
+from benchmarks import timing
+from benchmarks.cells import Cell
+from benchmarks.contenders import serving, vllm_parts
+from benchmarks.contenders.base import Machine, Run
+from benchmarks.data import Case, Cases, MoeCase, worst_row_error
+from benchmarks.results import Row
+
+# The best rates that any kernel was seen to reach on an H100 80GB HBM3, for each microsecond.
+_H100_BYTES, _H100_BF16_FLOPS, _H100_FP8_FLOPS = 3.22e6, 834e6, 1577e6
+
+
+def h100_floor_us(case: Case) -> float:
+    flops = _H100_BF16_FLOPS if case.cell.mode in ("bf16", "a16") else _H100_FP8_FLOPS
+    return max(case.bytes / _H100_BYTES, case.flops / flops)
+
+
+@functools.cache
+def _cases(machine: Machine, rotate: bool) -> Cases:
+    if machine.vllm:
+        vllm_parts.use_folder(machine.vllm)
+    return Cases(machine.device, rotate)
+
+
+def _prepare(machine: Machine, case: Case, name: str) -> Run:
+    return next(c for c in serving(case.cell, machine) if c.name == name).prepare(case)
+
+
+def use_cache_folder(folder: str) -> None:
+    os.environ["ITFS_CACHE_DIR"] = folder
+    os.environ.pop("ITFS_BUNDLE", None)
+
+
+def compile_only(machine: Machine, cell: Cell, name: str) -> None:
+    """One call, which leaves the kernels in the contender's disk cache."""
+    case = _cases(machine, False).of(cell)
+    _prepare(machine, case, name)(0)
+    timing.synchronize(case.device)
+
+
+def measure(machine: Machine, cell: Cell, row: Row) -> Row:
+    """Fills in the row. Raises only if the process can measure no more."""
+    case = _cases(machine, True).of(cell)
+    row.weight_bytes = case.weight_bytes
+    if machine.name == "NVIDIA H100 80GB HBM3":
+        row.floor_us = h100_floor_us(case)
+    try:
+        _fill(machine, case, row)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        row.status = "failed"
+        row.note = " ".join(f"{os.path.basename(place.filename)}:{place.lineno}: {error!r}".split())[:400]
+    timing.synchronize(case.device)
+    return row
+
+
+def _fill(machine: Machine, case: Case, row: Row) -> None:
+    on_gpu = machine.device == "cuda"
+    timing.synchronize(case.device)
+    start = time.perf_counter()
+    run = _prepare(machine, case, row.contender)
+    timing.synchronize(case.device)
+    row.prepare_s = time.perf_counter() - start
+
+    start = time.perf_counter()
+    run(0)
+    timing.synchronize(case.device)
+    row.first_s = time.perf_counter() - start
+
+    if on_gpu:
+        row.us = timing.graph_us(run, case.copies)
+        # Few enough calls that the launch queue never fills and makes the host wait.
+        row.host_us = timing.wall_us(run, 1, calls=max(5, min(30, int(10_000 / row.us))))
+    else:
+        calls = int(1 / (timing.wall_us(run, 1, calls=1) * 1e-6))
+        row.us = timing.wall_us(run, case.copies, calls=max(3, min(200, calls)))
+    if row.is_ours and isinstance(case, MoeCase):
+        row.scratch_bytes = _scratch_bytes(case, run)
+
+    row.error = worst_row_error(run(case.copies - 1), case.expected)
+    over = math.inf if math.isnan(row.error) else row.error / case.cell.error_bound
+    row.status = "ok" if over < 1 else "inexact" if over < 2 else "wrong"
+
+
+def _scratch_bytes(case: MoeCase, run: Run) -> int:
+    """On a GPU, all that a call allocates but its result: a copy of the weights would show."""
+    if case.device.type != "cuda":
+        return int(itfs.moe_workspace_size(*case.arguments()))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    result_bytes = run(0).nbytes
+    return torch.cuda.max_memory_allocated() - before - result_bytes

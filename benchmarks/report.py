@@ -1,0 +1,230 @@
+"""Markdown tables from the rows of a run."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.cells import SHAPES, SUITES
+from benchmarks.results import Row
+
+_FEW_ROWS = 128
+_SCALING_BASE = 4096
+
+
+def _void(row: Row) -> Row:
+    """The same cell with no figures."""
+    return Row(row.suite, *row.cell, contender="", device=row.device)
+
+
+class Match:
+    """One cell's rows. One that is absent or does not count has NaN for its figures."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._counted, self._void = {row.contender: row for row in rows if row.counts}, _void(rows[0])
+        peers = (row for row in self._counted.values() if not row.is_ours)
+        self.ours, self.shipped = self["itfs"], self["vllm"]
+        self.best = min(peers, key=lambda row: row.us, default=self._void)
+        self.speedup = self.best.us / self.ours.us
+
+    def __getitem__(self, contender: str) -> Row:
+        return self._counted.get(contender, self._void)
+
+
+def matches(rows: Iterable[Row]) -> list[Match]:
+    cells = defaultdict(list)
+    for row in rows:
+        cells[row.suite, row.cell].append(row)
+    return [Match(cell) for cell in cells.values()]
+
+
+def label(row: Row) -> str:
+    return ", ".join(filter(None, map(str, row.cell)))
+
+
+def _over(combine: Callable[[list[float]], float], values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return combine(known) if known else math.nan
+
+
+def mean(values: Iterable[float]) -> float:
+    return _over(statistics.geometric_mean, values)
+
+
+def _show(value: float, form: str = ".2f") -> str:
+    return "" if math.isnan(value) else format(value, form)
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    """Leaves out the columns that are empty."""
+    body = [[str(value) for value in line] for line in lines]
+    kept = [i for i in range(len(header)) if any(line[i] for line in body)]
+    return "\n".join(
+        f"| {' | '.join(line[i] for i in kept)} |" for line in (header, ["---"] * len(header), *body)
+    )
+
+
+def _error_ratio(match: Match) -> float:
+    return match.ours.error / match.best.error
+
+
+def _bands(cells: list[Match]) -> dict[str, list[Match]]:
+    bands = defaultdict(list, {"all": cells})
+    for match in sorted(cells, key=lambda match: match.ours.tokens):
+        row = match.ours
+        gemm_band = f"{'up to' if row.tokens <= _FEW_ROWS else 'over'} {_FEW_ROWS} rows"
+        bands[f"M = {row.tokens}" if row.shape in SHAPES else gemm_band].append(match)
+    if any(match.ours.variant == "skewed" for match in cells):
+        for match in cells:
+            bands[match.ours.variant or "uniform"].append(match)
+    return bands
+
+
+def _against_peers(cells: list[Match]) -> list[str]:
+    def summarise(name: str, band: list[Match]) -> list[object]:
+        compared = [match for match in band if not math.isnan(match.speedup)]
+        worst = min(compared, key=lambda match: match.speedup, default=None)
+        over_shipped = [match.shipped.us / match.ours.us for match in band]
+        return [
+            name,
+            f"{len(compared)} of {len(band)}",
+            _show(mean(over_shipped)),
+            _show(_over(min, over_shipped)),
+            _show(mean(match.speedup for match in band)),
+            f"{worst.speedup:.2f} ({label(worst.ours)})" if worst else "",
+            _show(mean(match.ours.floor_us / match.ours.us for match in band), ".0%"),
+            _show(mean(match.ours.floor_us / match.best.us for match in band), ".0%"),
+            _show(_over(max, map(_error_ratio, band))),
+        ]
+
+    def detail(match: Match) -> list[object]:
+        ours, best = match.ours, match.best
+        times = (_show(us, ".1f") for us in (ours.floor_us, ours.us, match.shipped.us, best.us))
+        errors = (_show(row.error, ".2%") for row in (ours, best))
+        share = _show(ours.floor_us / ours.us, ".0%")
+        return [label(ours), *times, best.contender, _show(match.speedup), share, *errors]
+
+    summary = ["Cells", "Compared", "Speed-up over vLLM as shipped", "Worst", "Speed-up over the best peer"]
+    summary += ["Worst", "Share of the floor", "Best peer's share", "Error over the best peer's, at most"]
+    details = ("Cell", "Floor, us", "itfs, us", "vLLM as shipped, us", "Best peer, us", "Which", "Speed-up")
+    return [
+        _table(summary, (summarise(name, band) for name, band in _bands(cells).items())),
+        _table((*details, "Share of the floor", "Worst row", "Best peer's worst row"), map(detail, cells)),
+    ]
+
+
+def _ratios(pairs: list[tuple[Row, Row]], names: tuple[str, str], cost: Callable[[Row], float]) -> list[str]:
+    ratios = [cost(row) / cost(base) for row, base in pairs]
+    lines = [
+        (label(row), _show(row.us, ".1f"), _show(base.us, ".1f"), _show(ratio), _show(row.error, ".2%"))
+        for (row, base), ratio in zip(pairs, ratios, strict=True)
+    ]
+    return [
+        f"Ratio: geometric mean {mean(ratios):.2f}, largest {_over(max, ratios):.2f}.",
+        _table(("Cell", *(f"{name}, us" for name in names), "Ratio", "Worst row"), lines),
+    ]
+
+
+def _against_cell(cells: list[Match], **base: Any) -> list[tuple[Row, Row]]:
+    """Pairs each of our rows with the one that differs from it by `base`."""
+    ours = {match.ours.cell: match.ours for match in cells}
+    bases = [(row, replace(row, **base).cell) for row in ours.values()]
+    return [(row, ours.get(cell, _void(row))) for row, cell in bases if cell != row.cell]
+
+
+def _modes(cells: list[Match]) -> list[str]:
+    return _ratios(_against_cell(cells, mode="fp8-channel"), ("This mode", "FP8 by channel"), lambda r: r.us)
+
+
+def _awkward(cells: list[Match]) -> list[str]:
+    return _ratios(_against_cell(cells, shape="round"), ("Awkward", "Round"), lambda r: r.us / r.weight_bytes)
+
+
+def _invariant(cells: list[Match]) -> list[str]:
+    pairs = [(match["itfs-invariant"], match.ours) for match in cells]
+    return _ratios(pairs, ("batch_invariant", "Default"), lambda row: row.us)
+
+
+def _tuning(cells: list[Match]) -> list[str]:
+    pairs = [(match.ours, match["itfs-tuned"]) for match in cells]
+    seconds = [tuned.prepare_s for _, tuned in pairs]
+    return [
+        f"Tuning a cell: median {_over(statistics.median, seconds):.2f} s, worst {_over(max, seconds):.2f} s.",
+        *_ratios(pairs, ("Untuned", "Tuned"), lambda row: row.us),
+    ]
+
+
+def _scaling(cells: list[Match]) -> list[str]:
+    lines = [
+        (
+            label(row),
+            _show(row.us, ".0f"),
+            _show(row.scratch_bytes / 2**20, ".0f"),
+            _show(row.tokens / _SCALING_BASE),
+            _show(row.us / base.us),
+            _show(row.scratch_bytes / base.scratch_bytes),
+        )
+        for row, base in _against_cell(cells, tokens=_SCALING_BASE)
+    ]
+    return [
+        _table(
+            ("Cell", "Time, us", "Scratch, MiB", "Tokens / 4,096", "Time's growth", "Scratch's growth"), lines
+        )
+    ]
+
+
+def _first_call(cells: list[Match]) -> list[str]:
+    def milliseconds(row: Row) -> str:
+        return _show(1e3 * row.first_s, ".1f")
+
+    lines = [(label(m.ours), milliseconds(m["itfs-cold"]), milliseconds(m["itfs-warm"])) for m in cells]
+    return ["Imports are not counted.", _table(("Cell", "Cold cache, ms", "Warm cache, ms"), lines)]
+
+
+def _scratch_limit(row: Row) -> float:
+    """16-bit intermediates and an 8-bit copy of the input, plus 10% and 16 MiB."""
+    sizes = SHAPES[row.shape]
+    return 1.1 * row.tokens * (2 * sizes.topk * (sizes.inter + sizes.hidden) + sizes.hidden) + (16 << 20)
+
+
+def _costs(rows: list[Row]) -> list[str]:
+    by_contender = defaultdict(list)
+    for row in rows:
+        if not math.isnan(row.host_us):
+            by_contender[row.contender].append(row.host_us)
+    hosts = [(name, f"{statistics.median(us):.1f}", f"{max(us):.1f}") for name, us in by_contender.items()]
+    parts = [_table(("Host time of an eager call", "Median, us", "Largest, us"), hosts)] if hosts else []
+    shares = [row.scratch_bytes / _scratch_limit(row) for row in rows if not math.isnan(row.scratch_bytes)]
+    if shares:
+        parts.append(
+            f"Scratch memory is at most {max(shares):.0%} of 1.1 * (M*k*(I+H)*2 + M*H) bytes + 16 MiB."
+        )
+    return parts
+
+
+def _faults(rows: list[Row]) -> list[str]:
+    lines = [
+        (label(r), r.contender, r.status, _show(r.error, ".2%"), r.note) for r in rows if r.status != "ok"
+    ]
+    return [_table(("Cell", "Contender", "Status", "Worst row", "Cause"), lines)] if lines else []
+
+
+_SECTIONS = {
+    "modes": _modes,
+    "awkward": _awkward,
+    "invariant": _invariant,
+    "tuning": _tuning,
+    "scaling": _scaling,
+    "first-call": _first_call,
+}
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    parts = [f"# Benchmark on {', '.join(sorted({row.device for row in rows}))}", "Means are geometric."]
+    for name, suite in SUITES.items():
+        if own := [row for row in rows if row.suite == name]:
+            tables = _SECTIONS.get(name, _against_peers)(matches(own))
+            parts += [f"## {name}: {suite.about}", *tables, *_costs(own), *_faults(own)]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,80 @@
+"""Runs jobs: first their compiles on all cores, then their timings one at a time."""
+
+import collections
+import contextlib
+import os
+import random
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import groupby
+
+from benchmarks import measure
+from benchmarks.cells import Cell
+from benchmarks.contenders.base import Machine
+from benchmarks.results import Row
+from benchmarks.worker import Worker, WorkerError
+
+_MOST_COMPILERS = 16
+_COMPILE_SECONDS = 90
+_MOST_CRASHES = 3  # of one contender in one suite; a broken one must not use up the run
+_COMPILED_ON_FIRST_USE = ("deepgemm", "vllm-sweep", "vllm-tuned", "vllm")  # the slowest first
+
+
+@dataclass(frozen=True)
+class Job:
+    suite: str
+    cell: Cell
+    contender: str
+
+
+def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
+    """A failure here is ignored: it happens again when the job is timed, and is reported then."""
+    # Neighbouring cells often share a kernel, and at the same moment both would compile it.
+    shuffled = random.Random(0).sample(jobs, len(jobs))
+    queue = collections.deque(j for name in _COMPILED_ON_FIRST_USE for j in shuffled if j.contender == name)
+
+    def drain() -> None:
+        with contextlib.closing(Worker(_COMPILE_SECONDS)) as worker, contextlib.suppress(IndexError):
+            failures = 0
+            while failures < _MOST_CRASHES:
+                job = queue.popleft()
+                try:
+                    worker.call(measure.compile_only, machine, job.cell, job.contender)
+                except WorkerError:
+                    failures += 1
+
+    with ThreadPoolExecutor(_MOST_COMPILERS) as threads:
+        for _ in range(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))):
+            threads.submit(drain)
+
+
+def time_jobs(machine: Machine, jobs: Sequence[Job], timeout_seconds: float) -> Iterator[Row]:
+    # Each suite has a process of its own, because tuned choices last as long as their process.
+    for _, suite_jobs in groupby(jobs, key=lambda job: job.suite):
+        with contextlib.closing(Worker(timeout_seconds)) as worker:
+            yield from _time_suite(machine, list(suite_jobs), worker)
+
+
+def _time_suite(machine: Machine, jobs: Sequence[Job], worker: Worker) -> Iterator[Row]:
+    crashes: collections.Counter[str] = collections.Counter()
+    for cell, cell_jobs in groupby(jobs, key=lambda job: job.cell):
+        with tempfile.TemporaryDirectory() as empty_cache:
+            for job in cell_jobs:
+                row = Row(
+                    job.suite, cell.shape, cell.mode, cell.tokens, cell.variant, job.contender, machine.name
+                )
+                if crashes[job.contender] >= _MOST_CRASHES:
+                    row.note = f"not run after {_MOST_CRASHES} crashes"
+                    yield row
+                    continue
+                try:
+                    if job.contender in ("itfs-cold", "itfs-warm"):
+                        worker.close()
+                        worker.call(measure.use_cache_folder, empty_cache)
+                    row = worker.call(measure.measure, machine, cell, row)
+                except WorkerError as error:
+                    crashes[job.contender] += 1
+                    row.note = " ".join(str(error).split())[:400]
+                yield row
