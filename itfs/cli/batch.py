@@ -41,8 +41,8 @@ def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Pat
                 f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True
             )
 
-    for config, error in failures.items():
-        click.echo(f"\n{_role(config)}: {error}", err=True)
+    for config, failure in failures.items():
+        click.echo(f"\n{_role(config)}: {failure}", err=True)
     if failures:
         names = ", ".join(sorted(map(_role, failures)))
         raise Error(f"{len(failures)} of {len(wanted)} libraries failed to build: {names}")

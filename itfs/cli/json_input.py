@@ -5,12 +5,14 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
 
-MAX_DOCUMENT_BYTES = 2 << 20
+MAX_DOCUMENT_BYTES = 4 << 20
+MAX_DOCUMENT_VALUES = 200_000
 MAX_RECORDS_BYTES = 64 << 20
 MAX_RECORD_CHARACTERS = 16 << 10
 MAX_DEPTH = 32
@@ -104,7 +106,10 @@ class Fields:
 
 def read_document(path: Path) -> Fields:
     """A file that holds one object."""
-    first, *others = _objects(path, _read(path, MAX_DOCUMENT_BYTES), MAX_DOCUMENT_BYTES, most=2)
+    text = _read(path, MAX_DOCUMENT_BYTES)
+    if sum(map(text.count, ",[{")) > MAX_DOCUMENT_VALUES:
+        raise InputError(f"{path}: more values than the limit of {MAX_DOCUMENT_VALUES:,}")
+    first, *others = islice(_objects(path, text, len(text) + 1), 2)
     if others:
         raise others[0].error("a second object begins; this file must hold one")
     return first
@@ -127,18 +132,15 @@ def _read(path: Path, limit: int) -> str:
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
 
 
-def _objects(path: Path, text: str, limit: int, most: int | None = None) -> Iterator[Fields]:
+def _objects(path: Path, text: str, limit: int) -> Iterator[Fields]:
     at = _skip_blanks(text, 0)
     in_array = text.startswith("[", at)
     at = _skip_blanks(text, at + in_array)
     if text[at : at + 1] in ("", "]"):
         raise _error(path, text, 0, "the file is empty; expected a JSON object")
-    count = 0
     while text[at : at + 1] not in ("", "]"):
         pairs, length = _decode(path, text, at, limit)
         yield Fields(pairs, path, text, at)
-        if (count := count + 1) == most:
-            return
         at = _skip_blanks(text, at + length)
         at = _skip_blanks(text, at + text.startswith(",", at))
     if in_array and at == len(text):

@@ -124,8 +124,10 @@ def test_a_file_past_its_size_limit_is_refused_unread(path):
         file.truncate(json_input.MAX_RECORDS_BYTES + 1)
     with pytest.raises(InputError, match="limit of 64 MiB"):
         gemm_list.read(path, 8)
-    with pytest.raises(InputError, match="limit of 2 MiB"):
+    with pytest.raises(InputError, match="limit of 4 MiB"):
         model_config.read(str(path))
+    with pytest.raises(InputError, match="limit of 200,000"):
+        layer_of(path, padding=[0] * 200_000)
 
 
 def test_ranks_split_the_layer_and_no_expert_is_lost(path):
