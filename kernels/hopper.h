@@ -1,0 +1,164 @@
+// One-line wrappers over Hopper's barriers, copy engine and clusters.
+#pragma once
+#include "nvidia.h"
+#include "tile_params.h"
+
+namespace itfs {
+
+ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// ---- Clusters
+
+ITFS_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+ITFS_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+ITFS_DEVICE u32 address_in_block(int rank, const void* pointer) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// ---- Barriers
+
+ITFS_DEVICE void init(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
+}
+
+ITFS_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+ITFS_DEVICE void arrive(Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+ITFS_DEVICE void arrive_in_block(int rank, Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, &barrier)) : "memory");
+}
+
+ITFS_DEVICE void arrive_and_expect(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
+ITFS_DEVICE bool try_wait(Barrier& barrier, int phase) {
+  int done;
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(shared_address(&barrier)), "r"(phase)
+               : "memory");
+  return done;
+}
+
+ITFS_DEVICE void wait(Barrier& barrier, int phase) {
+#ifdef ITFS_DEBUG_WAITS
+  for (const u32 start = clock(); !try_wait(barrier, phase);) {
+    if (u32(clock()) - start > 1u << 31) __trap();
+  }
+#else
+  while (!try_wait(barrier, phase)) {}
+#endif
+}
+
+// A barrier among some of the block's warps. Number 0 is sync_block()'s.
+ITFS_DEVICE void sync_warps(int number, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(warps * kLanes) : "memory");
+}
+
+// ---- Copies by threads
+
+// Writes zeros when not `live`.
+ITFS_DEVICE void copy_16_bytes(u32 to, const void* from, bool live) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0));
+}
+
+ITFS_DEVICE void copy_float(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+ITFS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Writes four floats to another block of the cluster, and counts them on its barrier.
+ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address_in_block(rank, to)),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address_in_block(rank, &barrier))
+               : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
+ITFS_DEVICE void store_matrices(u32 to, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// ---- Copies by the copy engine (TMA)
+
+struct Box {
+  int byte, row, group;
+};
+
+ITFS_DEVICE u64 cache_policy(bool read_again) {
+  u64 once, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_again ? normal : once;
+}
+
+ITFS_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+ITFS_DEVICE void prefetch_box(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.byte),
+               "r"(box.row), "r"(box.group));
+}
+
+ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+               "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
+               : "memory");
+}
+
+// Delivers the box to the same place in both blocks of a pair.
+ITFS_DEVICE void load_box_for_pair(u32 to, const TensorMap& map, Box box, Barrier& barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+               "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3))
+               : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+ITFS_DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+ITFS_DEVICE void store_box(const TensorMap& map, Box box, u32 from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(box.byte), "r"(box.row), "r"(box.group), "r"(from)
+               : "memory");
+}
+
+ITFS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last kPending commits have read their shared memory.
+template <int kPending> ITFS_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// ---- Registers, which a warpgroup can hand to the others
+
+template <int kCount> ITFS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount> ITFS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+}  // namespace itfs

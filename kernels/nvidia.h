@@ -1,0 +1,188 @@
+// NVIDIA's intrinsics, for sm_80 and later.
+#pragma once
+#include "params.h"
+
+#define ITFS_DEVICE __device__ __forceinline__
+#define ITFS_BLOCK_SHARED __shared__
+// Defines a kernel whose one argument is `p`.
+#define ITFS_KERNEL(name, Params, threads, blocks_per_sm) \
+  extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void name(const __grid_constant__ Params p)
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ITFS_HOPPER
+#endif
+
+namespace itfs {
+
+// ---- Threads
+
+constexpr int kLanes = 32;
+using LaneMask = u32;
+
+ITFS_DEVICE int thread_index() { return threadIdx.x; }
+ITFS_DEVICE int block_x() { return blockIdx.x; }
+ITFS_DEVICE int block_y() { return blockIdx.y; }
+ITFS_DEVICE int grid_x() { return gridDim.x; }
+ITFS_DEVICE void sync_block() { __syncthreads(); }
+ITFS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
+ITFS_DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
+ITFS_DEVICE int read_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+ITFS_DEVICE int read_xor_lane(int value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+ITFS_DEVICE int add_shared(int* counter, int value) { return atomicAdd(counter, value); }
+
+// A kernel may start while the one before it still runs. Until it has waited, it must not touch
+// what that kernel uses.
+ITFS_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ITFS_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// ---- Memory
+
+// Loads data that is read once, so that it does not push the activations out of the caches.
+template <int kWords> ITFS_DEVICE void load_streaming(u32* words, const u8* from) {
+  if constexpr (kWords == 4) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from), "l"(policy));
+  } else if constexpr (kWords == 2) {
+    asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+  } else {
+    asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+  }
+}
+
+// Only a hint, so it is safe before wait_for_previous_kernel(). Both are multiples of 16.
+ITFS_DEVICE void prefetch(const u8* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// ---- Numbers
+
+ITFS_DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+ITFS_DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+ITFS_DEVICE float round_to_even(float value) { return rintf(value); }
+ITFS_DEVICE float min_float(float a, float b) { return fminf(a, b); }
+
+// Unlike fmaxf, gives NaN if either is NaN.
+ITFS_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+ITFS_DEVICE float magnitude(float value) { return fabsf(value); }
+
+ITFS_DEVICE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+ITFS_DEVICE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Byte i of the result is byte number (nibble i of kSelector) of the 8 bytes (low, high).
+template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __byte_perm(low, high, kSelector);
+}
+
+ITFS_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+ITFS_DEVICE float fp16_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to nearest even. FP16 saturates, and keeps NaN.
+template <Dtype kDtype> ITFS_DEVICE u32 pack_pair(float low, float high) {
+  u32 pair;
+  if constexpr (kDtype == kBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// The FP8 that the hardware converts, and the conversions. They are used with no other dtype.
+constexpr Dtype kNativeFp8 = __CUDA_ARCH__ >= 890 ? kFp8 : kNoDtype;
+
+ITFS_DEVICE u32 native_fp8_to_fp16x2(u16 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
+}
+
+ITFS_DEVICE u16 pack_native_fp8(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// ---- The tensor core: 16 weight rows x kMmaTokens tokens x 16 of K
+
+constexpr int kMmaTokens = 8;
+constexpr int kLaneRows = 2;  // a lane holds weight rows mma_line() and mma_line() + 8
+
+// The weight row, and the token, of which a lane holds four elements of K; and which four.
+ITFS_DEVICE int mma_line(int lane) { return lane / 4; }
+ITFS_DEVICE int mma_quarter(int lane) { return lane % 4; }
+// Where a lane's sum i belongs.
+ITFS_DEVICE int mma_sum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
+ITFS_DEVICE int mma_sum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
+
+#define ITFS_MMA(type)                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "               \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                 \
+      : "r"(w[0][0]), "r"(w[1][0]), "r"(w[0][1]), "r"(w[1][1]), "r"(x0), "r"(x1))
+
+template <Dtype kDtype> ITFS_DEVICE void mma(float (&sums)[4], const u32 (&w)[kLaneRows][2], u32 x0, u32 x1) {
+  if constexpr (kDtype == kBf16) {
+    ITFS_MMA("bf16");
+  } else {
+    ITFS_MMA("f16");
+  }
+}
+
+#define ITFS_MMA_BYTES(types, code, sums)                                                       \
+  asm("mma.sync.aligned.m16n8k32.row.col." types " "                                            \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
+      : code(sums[0]), code(sums[1]), code(sums[2]), code(sums[3])                              \
+      : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "r"(x[i]), "r"(x[i + 1]))
+
+// Multiplies kWords words of each operand from each lane: any dtype but int4.
+template <Dtype kDtype, int kWords>
+ITFS_DEVICE void mma_words(float (&sums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+  int integers[4] = {};
+#pragma unroll
+  for (int i = 0; i < kWords; i += 2) {
+    if constexpr (kDtype == kInt8) {
+      ITFS_MMA_BYTES("s32.s8.s8.s32", "+r", integers);
+    } else if constexpr (kDtype == kNativeFp8) {
+      ITFS_MMA_BYTES("f32.e4m3.e4m3.f32", "+f", sums);
+    } else {
+      mma<kDtype>(sums, {{w[0][i], w[0][i + 1]}, {w[1][i], w[1][i + 1]}}, x[i], x[i + 1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; kDtype == kInt8 && i < 4; ++i) sums[i] += integers[i];
+}
+
+}  // namespace itfs

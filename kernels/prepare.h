@@ -1,0 +1,81 @@
+// The step before the many-row mainloops: some blocks route, and the others rewrite the input as
+// the tensor cores take it.
+#pragma once
+#include "input.h"
+#include "route.h"
+
+namespace itfs {
+
+// The 8-bit dtype that activations are quantised to, where the tensor cores take one.
+constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
+
+ITFS_DEVICE void store_quantized(const Prepare& p, int row, int column, float (&values)[8], float scale) {
+  const float block_scale = p.x.fixed_scale ? 1 : scale_for(kNarrow, largest_in_block(values));
+  const float inverse = fast_reciprocal(block_scale);
+  if (column >= p.k) return;
+  u64 bytes = 0;
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
+  reinterpret_cast<u64*>(p.out + row * i64(p.k))[column / 8] = bytes;
+  if (column % kScaleBlock == 0) {
+    p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = block_scale * scale;
+  }
+}
+
+ITFS_DEVICE void store_widened(const Prepare& p, int row, int column, const ScaledUnit& wide) {
+  if (column >= p.k) return;
+  reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = wide.unit;
+  if (column % kScaleBlock == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = wide.scale;
+}
+
+// One warp rewrites kPrepareColumns of one row.
+ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
+  const Routing& routing = p.routing;
+  const u32 stretches = ceil_div(p.k, kPrepareColumns);
+  const int row = stretch / stretches, first = stretch % stretches * kPrepareColumns + lane_index() * 8;
+  if (row >= routing.tokens * (p.rows_are_pairs ? routing.topk : 1)) return;
+  const int expert = p.rows_are_pairs ? local_expert(routing, expert_of_pair(routing, row)) : 0;
+  if (expert < 0) return;
+
+  constexpr int kUnits = kPrepareColumns / 8 / kLanes;
+  ScaledUnit raw[kUnits] = {};
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const int column = first + i * kLanes * 8;
+    if (column < p.k) raw[i] = fetch_unit(p.x, 0, p.rows_are_pairs ? row / routing.topk : row, column);
+  }
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const int column = first + i * kLanes * 8;
+    if (kQuantized && p.out_dtype == kWide) {
+      store_widened(p, row, column, widen_unit(p.x, raw[i], expert * i64(p.k) + lesser(column, p.k - 8)));
+      continue;
+    }
+    float values[8];
+    const float scale = decode_unit(p.x, raw[i], expert * i64(p.k) + lesser(column, p.k - 8), values);
+    if constexpr (kQuantized) {
+      store_quantized(p, row, column, values, scale);
+    } else if (column < p.k) {
+      reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
+    }
+  }
+}
+
+ITFS_DEVICE void prepare(const Prepare& p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (block_x() < p.route_blocks) {
+    route(p);
+  } else {
+    rewrite_input(p, u32(block_x() - p.route_blocks) * (kPrepareThreads / kLanes) + warp_index());
+  }
+#pragma unroll
+  for (int which = 0; kQuantized && which < 2; ++which) {
+    for (i64 i = block_x() * i64(kPrepareThreads) + thread_index(); i < p.scale_counts[which];
+         i += grid_x() * i64(kPrepareThreads)) {
+      p.wide_scales[which][i] = decode(kBf16, p.narrow_scales[which][i]);
+    }
+  }
+}
+
+}  // namespace itfs

@@ -1,0 +1,77 @@
+// Sorts the pairs by expert, in one launch and with no counter that must start at zero: every
+// block counts all the ids itself, and then places its own share of the pairs.
+//
+// The order within an expert is left to chance. A row's result doesn't depend on its place.
+#pragma once
+#include "routing.h"
+
+namespace itfs {
+
+struct RouteShared {
+  short locals[kMaxGlobalExperts];
+  int next[kMaxExperts];   // counts the pairs before this block's share; then the next free row
+  int later[kMaxExperts];  // counts the others
+};
+
+ITFS_DEVICE void number_local_experts(const Routing& routing, RouteShared& shared) {
+  int count = 0;
+  for (int first = 0; first < routing.global_experts; first += kLanes) {
+    const int expert = first + lane_index();
+    const bool here = expert < routing.global_experts && is_here(routing, expert);
+    const LaneMask votes = ballot(here);
+    const int local = count + count_lanes(votes & lanes_below(lane_index()));
+    shared.locals[expert] = here && local < routing.experts ? local : -1;
+    count += count_lanes(votes);
+  }
+}
+
+ITFS_DEVICE void find_offsets(const Prepare& p, RouteShared& shared) {
+  int rows = 0;
+  for (int first = 0; first < p.routing.experts; first += kLanes) {
+    const int expert = first + lane_index(), count = shared.next[expert] + shared.later[expert];
+    const int end = rows + sum_up_to_lane(count);
+    shared.next[expert] += end - count;
+    if (block_x() == 0 && expert < p.routing.experts) p.offsets[expert + 1] = end;
+    rows = read_lane(end, kLanes - 1);
+  }
+  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = p.tile_counters[0] = p.tile_counters[1] = 0;
+}
+
+ITFS_DEVICE void route(const Prepare& p) {
+  ITFS_BLOCK_SHARED RouteShared shared;
+  const Routing& routing = p.routing;
+  const int pairs = routing.tokens * routing.topk, share = ceil_div(pairs, p.route_blocks);
+  const int first = block_x() * share, end = lesser(first + share, pairs);
+  const auto to_local = [&](int expert) { return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert; };
+
+  for (int i = thread_index(); i < kMaxExperts; i += kPrepareThreads) shared.next[i] = shared.later[i] = 0;
+  if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
+  sync_block();
+
+  constexpr int kAtOnce = 8;
+  for (int base = thread_index(); base < pairs; base += kAtOnce * kPrepareThreads) {
+    i64 ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = id_of_pair(routing, lesser(base + i * kPrepareThreads, pairs - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int pair = base + i * kPrepareThreads, local = to_local(expert_of_id(routing, ids[i]));
+      if (pair < pairs && local >= 0) add_shared((pair < first ? shared.next : shared.later) + local, 1);
+    }
+  }
+  sync_block();
+  if (warp_index() == 0) find_offsets(p, shared);
+  sync_block();
+
+  for (int pair = first + thread_index(); pair < end; pair += kPrepareThreads) {
+    const u32 weight = weight_bits_of_pair(routing, pair);
+    const int local = to_local(expert_of_pair(routing, pair));
+    const int row = local < 0 ? -1 : add_shared(shared.next + local, 1);
+    p.row_of_pair[pair] = row;
+    if (row < 0) continue;
+    p.source_rows[row] = p.rows_are_pairs ? pair : pair / routing.topk;
+    p.row_weights[row] = decode(routing.weights.dtype, weight);
+  }
+}
+
+}  // namespace itfs

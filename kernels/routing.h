@@ -1,0 +1,44 @@
+// Reads topk_ids, topk_weight and expert_mask.
+#pragma once
+#include "numbers.h"
+
+namespace itfs {
+
+ITFS_DEVICE i64 pair_index(const Routing& routing, i64 stride, int pair) {
+  return stride == routing.topk ? pair : pair / routing.topk * stride + pair % routing.topk;
+}
+
+ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
+  const i64 index = pair_index(routing, routing.ids_stride, pair);
+  const Array& ids = routing.ids;
+  return ids.dtype == kInt32 ? static_cast<const u32*>(ids.data)[index] : static_cast<const i64*>(ids.data)[index];
+}
+
+// The global expert that an id names, or -1.
+ITFS_DEVICE int expert_of_id(const Routing& routing, i64 id) {
+  return u64(id) < u64(routing.global_experts) ? int(id) : -1;
+}
+
+ITFS_DEVICE int expert_of_pair(const Routing& routing, int pair) {
+  return expert_of_id(routing, id_of_pair(routing, pair));
+}
+
+ITFS_DEVICE u32 weight_bits_of_pair(const Routing& routing, int pair) {
+  return load_bits(routing.weights, pair_index(routing, routing.weights_stride, pair));
+}
+
+ITFS_DEVICE bool is_here(const Routing& routing, int expert) { return load_integer(routing.mask, expert) == 1; }
+
+// A global expert's index in the weights, or -1. A whole warp calls it, with one expert.
+ITFS_DEVICE int local_expert(const Routing& routing, int expert) {
+  if (!routing.mask.data || expert < 0) return expert;
+  if (!is_here(routing, expert)) return -1;
+  int local = 0;
+  for (int first = 0; first < expert; first += kLanes) {
+    const int other = first + lane_index();
+    local += count_lanes(ballot(other < expert && is_here(routing, other)));
+  }
+  return local < routing.experts ? local : -1;
+}
+
+}  // namespace itfs

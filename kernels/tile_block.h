@@ -1,0 +1,62 @@
+// What all the warps of the tile kernel agree on: where things are, and which steps of K are theirs.
+#pragma once
+#include "hopper.h"
+#include "numbers.h"
+
+namespace itfs {
+
+// A position in a ring of barriers.
+struct Ring {
+  int index = 0, phase = 0;
+
+  ITFS_DEVICE void advance(int size) {
+    if (++index == size) index = 0, phase ^= 1;
+  }
+};
+
+template <Ending kEnd, int kConsumerWidth> struct TileBlock {
+  static constexpr Ending kEnding = kEnd;
+  static constexpr int kWidth = kConsumerWidth;  // weight rows of each consumer
+  static constexpr int kColumns = consumer_columns(kEnding, kWidth);
+  static constexpr int kWeightBytes = 2 * kWidth * kTileStepBytes;
+
+  const Tiled& p;
+  TileControl& control;
+
+#ifdef ITFS_FIXED_N
+  ITFS_DEVICE int n() const { return ITFS_FIXED_N; }
+  ITFS_DEVICE int k_bytes() const { return ITFS_FIXED_K; }
+#else
+  ITFS_DEVICE int n() const { return p.mm.n; }
+  ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kWeights) / 8); }
+#endif
+  ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
+  ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
+  ITFS_DEVICE int step_of_part(int part) const { return ceil_div(k_bytes(), kTileStepBytes) * part / split(); }
+  ITFS_DEVICE int first_step() const { return split() > 1 ? step_of_part(cluster_rank()) : 0; }
+  ITFS_DEVICE int end_step() const { return step_of_part(split() > 1 ? cluster_rank() + 1 : 1); }
+
+  // The copy engine can't gather, so threads fetch the rows of an up projection; and all scales.
+  static constexpr bool kGathers = kEnding != kPlain;
+  ITFS_DEVICE bool threads_copy() const { return kGathers || p.mm.x.scales.values.data; }
+
+  ITFS_DEVICE u8* stage(int index) const {
+    return reinterpret_cast<u8*>(&control + 1) + index * stage_bytes(kWidth, p.blocks);
+  }
+  ITFS_DEVICE u8* store_buffer(int warp, int index) const {
+    return stage(p.stages) + (warp * p.store_buffers + index) * kStoreBufferBytes;
+  }
+  ITFS_DEVICE u8* inbox() const { return store_buffer(kConsumerWarps, 0); }
+
+  ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * 2 * kColumns; }
+
+  // The output column, and the row of w, behind row i of a stage's weights.
+  ITFS_DEVICE int column_of(const Tile& tile, int i) const {
+    return first_column(tile) + (kEnding == kGated ? i / kWidth * kColumns + i % kColumns : i);
+  }
+  ITFS_DEVICE int weight_row(const Tile& tile, int i) const {
+    return column_of(tile, i) + (kEnding == kGated && i % kWidth >= kColumns ? n() : 0);
+  }
+};
+
+}  // namespace itfs

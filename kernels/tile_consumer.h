@@ -1,0 +1,154 @@
+// The tile kernel's mainloop. Each of two warpgroups multiplies all of a tile's rows by half of its weights.
+#pragma once
+#include "tile_epilogue.h"
+#include "wgmma.h"
+
+namespace itfs {
+
+template <Dtype kDtype> struct PartOf { using Type = float; };
+template <> struct PartOf<kInt8> { using Type = int; };
+
+template <class Block> class TileConsumer {
+  static constexpr int kWidth = Block::kWidth, kSums = kWidth / 2;
+  using Sums = float[kTileMaxBlocks][kSums];
+
+ public:
+  ITFS_DEVICE TileConsumer(const Block& block, int warp) : block_(block), control_(block.control), warp_(warp) {}
+
+  ITFS_DEVICE void run() {
+    TileEpilogue<Block> epilogue(block_, warp_);
+    for (Ring slots;; slots.advance(kTileSlots)) {
+      wait(control_.placed[slots.index], slots.phase);
+      const Slot& slot = control_.slots[slots.index];
+      if (read_lane(slot.tile.group, 0) < 0) break;
+      const int rows = read_lane(slot.tile.rows, 0), blocks = ceil_div(rows, kTileBlockRows);
+
+      Sums sums = {};
+      if (kTileMaxBlocks > 2 && blocks == 3) multiply<kTileMaxBlocks>(sums);
+      if (blocks == 2) multiply<2>(sums);
+      if (blocks == 1) multiply<1>(sums);
+      if (blocks == 0) multiply<0>(sums);
+
+      const int first_row = warp_ % 4 * 16;
+      if (block_.split() > 1 && !sum_across_cluster(sums, ceil_div(rows - first_row, kTileBlockRows))) break;
+      wait(control_.filled[slots.index], slots.phase);
+      // Not unrolled, to keep the code within the instruction cache: the next block's sums move up.
+#pragma unroll 1
+      for (int row = first_row; row < rows; row += kTileBlockRows) {
+        epilogue.finish(slot, row, sums[0]);
+#pragma unroll
+        for (int i = 0; i < (kTileMaxBlocks - 1) * kSums; ++i) sums[i / kSums][i % kSums] = sums[i / kSums + 1][i % kSums];
+      }
+      __syncwarp();
+      if (lane_index() == 0) arrive(control_.freed[slots.index]);
+    }
+    epilogue.drain();
+  }
+
+ private:
+  template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
+    if constexpr (kQuantized) {
+      multiply_8_bit<kBlocks>(sums);
+    } else {
+      multiply_16_bit<kBlocks>(sums);
+    }
+  }
+
+  template <int kBlocks> ITFS_DEVICE void multiply_16_bit(Sums& sums) {
+    int previous = -1;
+    for (int step = block_.first_step(), end = block_.end_step(); step < end; ++step, stages_.advance(block_.p.stages)) {
+      wait(control_.full[stages_.index], stages_.phase);
+      begin_multiplies();
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) start_step(sums[b], b, true);
+      commit_multiplies();
+      wait_for_multiplies<1>();
+      if (previous >= 0) release(previous);
+      previous = stages_.index;
+    }
+    wait_for_multiplies<0>();
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) pin(sums[b]);
+    release(previous);
+  }
+
+  // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
+  // and added in FP32. Meanwhile the other warpgroup has the tensor core.
+  template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums) {
+    typename PartOf<kWeights>::Type parts[kSums];
+    for (int step = block_.first_step(), end = block_.end_step(); step < end; ++step, stages_.advance(block_.p.stages)) {
+      wait(control_.full[stages_.index], stages_.phase);
+      const StageScales& scales = control_.scales[stages_.index];
+      if (kBlocks == 0) release(stages_.index);
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) {
+        begin_multiplies();
+        start_step(parts, b, false);
+        commit_multiplies();
+        const Unit w = *reinterpret_cast<const Unit*>(scales.w[warp_ / 4]);
+        const float* x = scales.x + b * kTileBlockRows + warp_ % 4 * 16 + lane_index() / 4;
+        float products[kWidth / 16];
+#pragma unroll
+        for (int i = 0; i < kWidth / 16; ++i) products[i] = as_float(w.words[i / 2]) * x[i % 2 * 8];
+        pin(products);
+        wait_for_multiplies<0>();
+        pin(parts);
+        if (b == kBlocks - 1) release(stages_.index);
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sums[b][i] += float(parts[i]) * products[i / 16 * 2 + i / 2 % 2];
+        pin(sums[b]);
+      }
+    }
+  }
+
+  template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
+    const u64 stage = describe_operand(shared_address(block_.stage(stages_.index)));
+    const u64 w = stage + warp_ / 4 * (kWidth * kTileStepBytes / 16);
+    const u64 x = stage + (Block::kWeightBytes + row_block * kTileBlockBytes) / 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wgmma<kWeights, kWidth>(sums, x + 2 * i, w + 2 * i, add || i > 0);
+  }
+
+  ITFS_DEVICE void release(int stage) const {
+    if (block_.p.pairing == kAlone) {
+      if (lane_index() == 0) arrive(control_.empty[stage]);
+    } else if (lane_index() < 2) {
+      arrive_in_block(lane_index(), control_.empty[stage]);
+    }
+  }
+
+  // Each warp's rows are summed by one block of the cluster, in a fixed order. True in that block.
+  ITFS_DEVICE bool sum_across_cluster(Sums& sums, int blocks) const {
+    const int split = block_.split(), owner = warp_ % split, rank = cluster_rank();
+    const int pitch = partial_bytes(kWidth, block_.p.blocks) / sizeof(Unit);
+    const Unit* inbox = reinterpret_cast<const Unit*>(block_.inbox()) + warp_ / split * (split - 1) * pitch + lane_index();
+    Barrier& summed = control_.summed[warp_];
+    if (rank != owner) {
+      inbox += (rank - (rank > owner)) * pitch;
+#pragma unroll
+      for (int i = 0; i < kTileMaxBlocks * kSums; i += 4) {
+        if (i / kSums < blocks) send(owner, inbox + i / 4 * kLanes, &sums[i / kSums][i % kSums], summed);
+      }
+      return false;
+    }
+    if (lane_index() == 0) arrive_and_expect(summed, (split - 1) * partial_bytes(kWidth, blocks));
+    wait(summed, 0);
+    for (int other = 1; other < split; ++other, inbox += pitch) {
+#pragma unroll
+      for (int i = 0; i < kTileMaxBlocks * kSums; i += 4) {
+        if (i / kSums >= blocks) break;
+        const Unit part = inbox[i / 4 * kLanes];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i / kSums][i % kSums + j] += as_float(part.words[j]);
+      }
+    }
+    return true;
+  }
+
+  const Block& block_;
+  TileControl& control_;
+  const int warp_;
+  Ring stages_;
+};
+
+}  // namespace itfs

@@ -1,0 +1,83 @@
+// The arguments and the shared memory of Hopper's tile kernel, which the launcher sizes.
+#pragma once
+#include "params.h"
+
+namespace itfs {
+
+constexpr int kTileThreads = 384;   // a producer warpgroup, and two consumers that divide the weights
+constexpr int kConsumerWarps = 8;
+constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
+// 8-bit sums are promoted after every step, which takes the registers of one block.
+constexpr int kTileMaxBlocks = kQuantized ? 2 : 3;
+constexpr int kTileStepBytes = 128;  // of K
+constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
+constexpr int kTileMaxStages = 8;
+constexpr int kTileSlots = 3;
+constexpr int kStoreBufferBytes = 16 * 128;
+constexpr bool kHasTile = !kQuantized || kWeights == kFp8 || kWeights == kInt8;
+
+enum Ending : int { kPlain, kGated, kUngated };
+// What the two blocks of a cluster share, each loading half for both.
+enum Pairing : int { kAlone, kShareRows, kShareWeights };
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Tiled {
+  TensorMap w, x, out;  // over [groups][rows][bytes]
+  Matmul mm;
+  int* counter;  // hands out tiles; if null, they are dealt in turn
+  int blocks;    // of rows, in a full tile
+  int stages;
+  int store_buffers;  // of each warp: 1, 2 or 4
+  int split;          // blocks of a cluster that divide K; then a cluster has one tile
+  Pairing pairing;
+  int prefetch_steps;
+  bool placed_early;  // the groups may be read before the previous kernel ends
+};
+
+// The columns that a consumer writes, and how many bytes of each row it writes at a time.
+ITFS_SHARED_CODE int consumer_columns(Ending ending, int width) { return ending == kGated ? width / 2 : width; }
+ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
+  return consumer_columns(ending, width) * (kQuantized && ending != kPlain ? 1 : 2) % 128 ? 64 : 128;
+}
+
+// The weight rows of one copy. A gated consumer has 64 gate rows, then their 64 up rows.
+ITFS_SHARED_CODE int weight_box_rows(Ending ending, int width) { return consumer_columns(ending, width); }
+ITFS_SHARED_CODE int stage_bytes(int width, int blocks) { return 2 * width * kTileStepBytes + blocks * kTileBlockBytes; }
+
+// What one warp sends to the block that sums a split tile, and the room for all that a block gets.
+ITFS_SHARED_CODE int partial_bytes(int width, int blocks) { return blocks * 16 * width * 4; }
+ITFS_SHARED_CODE int inbox_bytes(int width, int blocks, int split) {
+  return ceil_div(kConsumerWarps, split) * (split - 1) * partial_bytes(width, blocks);
+}
+
+struct Barrier {
+  u64 state;
+};
+
+// All that the other warps need to know of one tile.
+struct alignas(16) Slot {
+  int sources[3 * kTileBlockRows];  // source_row() of each row
+  float affine[128][4];             // of two adjacent weight rows: their scales, then their biases
+  float factors[256];               // plain: each row's routing weight; else each column's smooth scale
+  Tile tile;
+};
+
+struct alignas(16) StageScales {
+  float x[2 * kTileBlockRows];
+  float w[2][4];  // [consumer][32 rows]
+};
+
+// Shared memory is this, then the stages, the store buffers and the inbox.
+struct alignas(1024) TileControl {
+  Slot slots[kTileSlots];
+  StageScales scales[kTileMaxStages];
+  float largest[2][kConsumerWarps][16];
+  Barrier full[kTileMaxStages], empty[kTileMaxStages];
+  Barrier placed[kTileSlots], filled[kTileSlots], freed[kTileSlots];
+  Barrier wants_tile, summed[kConsumerWarps];
+};
+
+}  // namespace itfs

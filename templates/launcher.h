@@ -1,0 +1,57 @@
+// What every launcher starts with: the kernels' parameters, and errors as a status and a message.
+#pragma once
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "params.h"
+
+// Returns from the caller if `call` gives a status other than OK.
+#define ITFS_TRY(call)                            \
+  do {                                            \
+    if (const int status = (call)) return status; \
+  } while (0)
+
+// Refuses the call, with a printf-style message, unless `condition` holds.
+#define ITFS_REQUIRE(condition, ...)                                                \
+  do {                                                                              \
+    if (!(condition)) return ::itfs::fail(ITFS_STATUS_BAD_ARGUMENT, __VA_ARGS__);   \
+  } while (0)
+
+namespace itfs {
+
+static_assert(kBf16 == int(ITFS_DTYPE_BF16) && kInt4 == int(ITFS_DTYPE_INT4) && kInt64 == int(ITFS_DTYPE_INT64));
+static_assert(kSilu == int(ITFS_ACTIVATION_SILU) && kRelu2 == int(ITFS_ACTIVATION_RELU2));
+static_assert(kBatched == int(ITFS_LAYOUT_BATCHED) && kOffsets == int(ITFS_LAYOUT_OFFSETS));
+
+static __thread char last_error[512];
+
+__attribute__((format(printf, 2, 3))) inline int fail(int status, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(last_error, sizeof last_error, format, arguments);
+  va_end(arguments);
+  return status;
+}
+
+inline bool is_aligned(const void* pointer, int bytes = 16) { return reinterpret_cast<u64>(pointer) % bytes == 0; }
+
+template <class... Others> bool is_one_of(int value, Others... others) { return ((value == int(others)) || ...); }
+
+// Copies the caller's struct, which may be of another age. Fields that only a newer caller
+// knows must be zero, which means "as before".
+template <class Args> int read_arguments(const Args* given, Args& args) {
+  ITFS_REQUIRE(given, "args is NULL");
+  ITFS_REQUIRE(given->struct_size >= 16 && given->struct_size <= 4096, "struct_size must be sizeof the struct, got %lld",
+               i64(given->struct_size));
+  const u64 size = given->struct_size;
+  for (u64 i = sizeof args; i < size; ++i) {
+    ITFS_REQUIRE(!reinterpret_cast<const u8*>(given)[i], "the call uses an option that is newer than this library");
+  }
+  args = {};
+  __builtin_memcpy(&args, given, lesser(size, u64(sizeof args)));
+  return 0;
+}
+
+}  // namespace itfs
+
+extern "C" const char* itfs_last_error(void) { return itfs::last_error; }

@@ -1,0 +1,138 @@
+// A MoE layer on a GPU: chooses the mainloop, and launches its kernels.
+#pragma once
+#include "moe_layer.h"
+#include "stream_plan.h"
+#include "tile_plan.h"
+
+namespace itfs {
+
+static Kernel prepare_kernel{"itfs_prepare"}, combine_kernel{"itfs_combine"};
+
+struct Plan {
+  int mainloop;
+  Layer layer;
+  StreamPlan stream[2];  // up, then down
+  TilePlan tile[2];
+};
+
+inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
+  const Routing& routing = plan.layer.routing;
+  const int pairs = routing.tokens * routing.topk;
+  ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d", kStreamMaxPairs, pairs);
+  const StreamRows rows = pairs < routing.global_experts ? kByPair : kByExpert;
+  // Summing by token saves a launch, but reads an expert again for each token that chose it.
+  const bool by_token = routing.topk <= kStreamWarps && knobs.choose(routing.tokens == 1 && !routing.mask.data, 2);
+  plan.stream[0] = plan_stream(plan.layer.up, rows, routing.topk, load, processors, knobs);
+  plan.stream[1] = plan_stream(plan.layer.down, by_token ? kByToken : rows, routing.topk, load, processors, knobs);
+  return 0;
+}
+
+inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
+  plan.layer = layer_of(a);
+  const Layer& layer = plan.layer;
+  const Load load = load_of(layer.routing);
+  const bool can_tile = tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
+  // Past these, streaming spends more on reading activations than it saves in launches.
+  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (can_tile ? 8 : 32);
+  const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
+  plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
+  ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
+
+  if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
+    ITFS_TRY(plan_streams(plan, load, processors, knobs));
+  } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
+    ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and activations in the dtype of the weights");
+    ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
+    ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+  } else {
+    ITFS_REQUIRE(false, "mainloop %d is unknown", plan.mainloop);
+  }
+  ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
+  return 0;
+}
+
+inline void describe(const Plan& plan, char* text, int size) {
+  for (int i = 0, used = 0; i < 2; ++i) {
+    used += snprintf(text + used, size - used, i ? ", down " : "up ");
+    if (plan.mainloop == ITFS_MAINLOOP_STREAM) used += describe(plan.stream[i], text + used, size - used);
+    if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
+  }
+}
+
+inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, const int* row_of_pair) {
+  const Combine p = {layer.routing, row_of_pair, layer.scratch.parts, static_cast<u8*>(a.output), a.output_stride * 2,
+                     Dtype(a.output_dtype), a.hidden};
+  return gpu.launch(combine_kernel, overlapping(a.tokens, ceil_div(a.hidden / 8, kCombineThreads), kCombineThreads), &p, sizeof p);
+}
+
+inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
+  Layer& layer = plan.layer;
+  const bool by_token = plan.stream[1].rows == kByToken;
+  if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
+  ITFS_TRY(launch_stream(gpu, layer.up, layer.routing, false, plan.stream[0]));
+  ITFS_TRY(launch_stream(gpu, layer.down, layer.routing, true, plan.stream[1]));
+  return by_token ? 0 : launch_combine(gpu, a, layer, nullptr);
+}
+
+// Points both matmuls at rows sorted by expert, and gives the step that sorts them.
+inline Prepare sort_rows(Layer& layer) {
+  const Scratch& s = layer.scratch;
+  layer.up.groups.selector = layer.down.groups.selector = {s.offsets, kInt32};
+  layer.up.source_rows = s.source_rows;
+  layer.down.row_weights = s.row_weights;
+  const int route_blocks = lesser(ceil_div(layer.up.groups.rows, 2 * kPrepareThreads), 32);
+  return {layer.routing, route_blocks, bool(layer.up.x.smooth.data), s.offsets, s.source_rows, s.row_weights,
+          s.row_of_pair, s.tile_counters};
+}
+
+inline int input_rows(const Prepare& p) { return p.routing.tokens * (p.rows_are_pairs ? p.routing.topk : 1); }
+
+// Has `p` rewrite a matmul's input to `dtype` at `to`, with the scales behind it.
+inline void rewrite_input(Prepare& p, Matmul& mm, Dtype dtype, u8* to) {
+  p.x = mm.x, p.k = mm.k, p.out = to, p.out_dtype = dtype;
+  mm.x = {to, dtype, mm.k * bits_of(dtype) / 8};
+  if (!kQuantized) return;
+  p.out_scales = reinterpret_cast<float*>(to + input_rows(p) * mm.x.stride);
+  mm.x.scales = {{p.out_scales, kFp32}, 0, ceil_div(mm.k, kScaleBlock), 1, 0, kScaleShift};
+}
+
+inline int launch_prepare(Gpu& gpu, const Prepare& p) {
+  const i64 stretches = p.out ? input_rows(p) * i64(ceil_div(p.k, kPrepareColumns)) : 0;
+  const i64 blocks = p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
+  return gpu.launch(prepare_kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
+}
+
+inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
+  Layer& layer = plan.layer;
+  Matmul &up = layer.up, &down = layer.down;
+  const Scratch& s = layer.scratch;
+  Prepare prepare = sort_rows(layer);
+  if (up.x.dtype != kWeights || up.x.smooth.data) rewrite_input(prepare, up, kWeights, s.parts);
+  if (kQuantized) {
+    up.out_dtype = kWeights, up.out_stride = up.n;
+    up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
+    down.x = {up.out, kWeights, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
+  }
+  for (int i = 0; i < 2; ++i) {
+    Array& scales = (i ? down : up).block_scales.values;
+    prepare.scale_counts[i] = count_narrow_scales(a, i);
+    prepare.narrow_scales[i] = static_cast<const u16*>(scales.data);
+    prepare.wide_scales[i] = s.wide_scales[i];
+    if (prepare.scale_counts[i]) scales = {s.wide_scales[i], kFp32};
+  }
+  ITFS_TRY(launch_prepare(gpu, prepare));
+  ITFS_TRY(launch_tile(gpu, up, plan.tile[0], s.tile_counters, false));
+  ITFS_TRY(launch_tile(gpu, down, plan.tile[1], s.tile_counters + 1, true));
+  return launch_combine(gpu, a, layer, s.row_of_pair);
+}
+
+inline int run(const itfs_moe_args& a) {
+  Gpu gpu;
+  ITFS_TRY(gpu.open(a.device, a.stream));
+  Knobs knobs(a.tactic);
+  Plan plan;
+  ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
+  return plan.mainloop == ITFS_MAINLOOP_STREAM ? run_streams(gpu, a, plan) : run_tiles(gpu, a, plan);
+}
+
+}  // namespace itfs

@@ -1,0 +1,119 @@
+// A MoE call as two matmuls, and the scratch memory between them.
+#pragma once
+#include "knobs.h"
+
+namespace itfs {
+
+// Every mainloop uses the same places, so that the size doesn't depend on the tactic.
+struct Scratch {
+  u8* parts;  // each pair's result, [pairs, hidden]; before that, the rewritten input and its scales
+  u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
+  int *offsets, *tile_counters, *source_rows, *row_of_pair;
+  float *row_weights, *wide_scales[2];
+  i64 bytes;
+};
+
+inline i64 count_scales(int experts, int rows, int columns, int block_rows, int block_columns) {
+  return experts * i64(block_rows ? ceil_div(rows, block_rows) : 1) * (block_columns ? ceil_div(columns, block_columns) : 1);
+}
+
+// How many of a matmul's scales the tile mainloop needs as floats, and doesn't get so.
+inline int count_narrow_scales(const itfs_moe_args& a, int which) {
+  if (!kQuantized || (which ? a.fc2_scale_dtype : a.fc1_scale_dtype) != kBf16) return 0;
+  if ((which ? a.fc2_block_columns : a.fc1_block_columns) != kScaleBlock) return 0;
+  return which ? count_scales(a.experts, a.hidden, a.inter, a.fc2_block_rows, kScaleBlock)
+               : count_scales(a.experts, a.inter << bool(a.gated), a.hidden, a.fc1_block_rows, kScaleBlock);
+}
+
+inline Scratch lay_out_scratch(const itfs_moe_args& a) {
+  const i64 pairs = i64(a.tokens) * a.topk;
+  Scratch s;
+  const u64 base = reinterpret_cast<u64>(a.workspace);
+  u64 next = base;
+  const auto take = [&](auto*& pointer, i64 count) {
+    next = round_up(next, 256);
+    pointer = reinterpret_cast<decltype(&*pointer)>(next);
+    next += count * sizeof *pointer;
+  };
+  take(s.parts, pairs * a.hidden * 2);
+  take(s.inner, pairs * a.inter * 2);
+  take(s.offsets, a.experts + 1);
+  take(s.tile_counters, 2);
+  take(s.source_rows, pairs);
+  take(s.row_of_pair, pairs);
+  take(s.row_weights, pairs);
+  take(s.wide_scales[0], count_narrow_scales(a, 0));
+  take(s.wide_scales[1], count_narrow_scales(a, 1));
+  s.bytes = next - round_up(base, 256) + 256;
+  return s;
+}
+
+inline i64 workspace_bytes(const itfs_moe_args& a) { return a.tokens ? lay_out_scratch(a).bytes : 0; }
+
+inline Routing routing_of(const itfs_moe_args& a) {
+  return {{a.topk_ids, Dtype(a.topk_ids_dtype)},
+          {a.topk_weight, Dtype(a.topk_weight_dtype)},
+          {a.expert_mask, Dtype(a.expert_mask_dtype)},
+          a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts,
+          a.expert_mask ? a.global_experts : a.experts};
+}
+
+// What uniform routing would give.
+inline Load load_of(const Routing& routing) {
+  float missed = 1, power = 1 - float(lesser(routing.topk, routing.global_experts)) / routing.global_experts;
+  for (int tokens = routing.tokens; tokens && missed > 1e-6f; tokens /= 2, power = greater(power * power, 1e-9f)) {
+    if (tokens % 2) missed *= power;
+  }
+  const int groups = greater(int(routing.experts * (1 - missed) + 0.5f), 1);
+  const i64 rows = i64(routing.tokens) * routing.topk * routing.experts / routing.global_experts;
+  return {groups, int(greater((rows + groups / 2) / groups, i64(1)))};
+}
+
+inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, bool gated, Array scales, int block_rows,
+                        int block_columns) {
+  Matmul mm = {static_cast<const u8*>(w), k * i64(bits_of(kWeights)) / 8};
+  mm.w_group_stride = mm.w_stride * (n << gated);
+  mm.n = n, mm.k = k, mm.gated = gated;
+  const int columns = block_columns ? ceil_div(k, block_columns) : 1;
+  (block_columns ? mm.block_scales : mm.channel_scales) = {
+      scales, count_scales(1, n << gated, k, block_rows, block_columns), block_rows ? columns : 0, bool(block_columns),
+      block_rows ? __builtin_ctz(block_rows) : 0, block_columns ? __builtin_ctz(block_columns) : 0};
+  mm.host_alpha = 1;
+  mm.groups = {kOffsets, a.experts, a.tokens * a.topk};
+  mm.out_dtype = Dtype(a.output_dtype);
+  mm.out_stride = n * 2;
+  return mm;
+}
+
+// Both matmuls on 16-bit rows, one for each pair. The many-row mainloops adjust them.
+struct Layer {
+  Routing routing;
+  Scratch scratch;
+  Matmul up, down;
+};
+
+inline Layer layer_of(const itfs_moe_args& a) {
+  Layer layer = {routing_of(a), lay_out_scratch(a)};
+  const Dtype input = Dtype(a.hidden_states_dtype);
+
+  Matmul& up = layer.up = matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
+                                    a.fc1_block_rows, a.fc1_block_columns);
+  up.x = {static_cast<const u8*>(a.hidden_states), input, a.hidden_states_stride * bits_of(input) / 8};
+  if (bits_of(input) == 8) up.x.scales = {{a.a8_scale, kFp32}, 0, a.a8_scale_stride, a.a8_scale_block_stride, 0, kScaleShift};
+  up.x.smooth = {a.fc1_smooth_scale, Dtype(a.fc1_smooth_scale_dtype)};
+  up.x.fixed_scale = static_cast<const float*>(a.per_tensor_quant_scale);
+  up.bias = {a.w1_bias, Dtype(a.w1_bias_dtype)};
+  up.activation = Activation(a.activation);
+  up.out_smooth = {a.fc2_smooth_scale, Dtype(a.fc2_smooth_scale_dtype)};
+  up.out = layer.scratch.inner;
+
+  Matmul& down = layer.down = matmul_of(a, a.w2, a.hidden, a.inter, false, {a.fc2_scale, Dtype(a.fc2_scale_dtype)},
+                                        a.fc2_block_rows, a.fc2_block_columns);
+  down.x = {up.out, up.out_dtype, up.out_stride};
+  down.bias = {a.w2_bias, Dtype(a.w2_bias_dtype)};
+  down.activation = kNoActivation;
+  down.out = layer.scratch.parts;
+  return layer;
+}
+
+}  // namespace itfs

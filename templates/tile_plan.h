@@ -1,0 +1,169 @@
+// Plans and launches Hopper's tile kernel.
+#pragma once
+#include "knobs.h"
+#include "tile_params.h"
+
+namespace itfs {
+
+constexpr int kTileSharedBytes = 227 * 1024;
+
+struct TilePlan {
+  Ending ending;
+  int width, blocks, split;
+  Pairing pairing;
+  int stages, store_buffers, prefetch_steps;
+  bool dynamic;
+};
+
+inline Ending ending_of(const Matmul& mm) { return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated; }
+inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kWeights)) / 8, kTileStepBytes); }
+
+// wgmma needs both operands in one dtype, and a scale that holds for a whole step and 32 rows.
+inline bool tile_can_multiply(const Matmul& mm) {
+  if (!kIsHopper || !kHasTile) return false;
+  return !mm.block_scales.values.data || (1 << mm.block_scales.column_shift == kScaleBlock && (!mm.gated || mm.n % 32 == 0));
+}
+
+inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
+  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) * ceil_div(mm.n, 2 * consumer_columns(ending_of(mm), width));
+}
+
+// A cluster must fit within one GPC, and most of those have 16 SMs.
+inline int clusters_at_once(int processors, int size) { return size <= 2 ? processors / size : greater(processors / 16, 1) * (16 / size); }
+
+// An estimate, in clock cycles, that is only good for ranking shapes.
+inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, int blocks, int split) {
+  constexpr int kBytesACycle = 48, kTileOverhead = 600, kSplitOverhead = 1500;
+  const int row_tiles = ceil_div(load.rows, blocks * kTileBlockRows);
+  const int live_blocks = ceil_div(ceil_div(load.rows, kTileBlockRows), row_tiles);
+  const int step = greater(live_blocks * (4 * width + 48), stage_bytes(width, live_blocks) / kBytesACycle);
+  const i64 waves = ceil_div(count_tiles(mm, load, width, blocks), greater(clusters_at_once(processors, split), 1));
+  return waves * (ceil_div(steps_of(mm), split) * step + kTileOverhead + 4 * width * live_blocks + (split > 1 ? kSplitOverhead : 0));
+}
+
+inline int fixed_bytes(const TilePlan& plan) {
+  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes + inbox_bytes(plan.width, plan.blocks, plan.split);
+}
+
+inline int stages_that_fit(const TilePlan& plan) {
+  return lesser((kTileSharedBytes - fixed_bytes(plan)) / stage_bytes(plan.width, plan.blocks), kTileMaxStages);
+}
+
+// A split tile needs a cluster of its own, so the host must be able to count the tiles.
+inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
+  if (split == 1) return true;
+  const i64 tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, width, blocks);
+  return is_one_of(mm.groups.layout, kBatched, kMasked) && split <= steps_of(mm) && tiles <= 4096 &&
+         stages_that_fit({kPlain, width, blocks, split, kAlone, 0, 1}) >= 3;
+}
+
+// Chooses the width, the blocks of rows and, for a GEMM, the split of K.
+inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+  constexpr int kWidths[] = {128, 64, 96, 32};
+  // Routing is uneven, so a MoE tile leaves room for more than the mean.
+  const int most_rows = is_gemm ? load.rows : load.rows + load.rows / 2;
+  plan.blocks = lesser(ceil_div(most_rows, kTileBlockRows), int(kTileMaxBlocks));
+  if (mm.groups.layout != kContiguous) plan.blocks = 1 + knobs.choose(plan.blocks - 1, kTileMaxBlocks);
+
+  const auto cycles = [&](int width, int split) { return tile_cycles(mm, load, processors, width, plan.blocks, split); };
+  const auto best_split = [&](int width) {
+    int best = 1;
+    for (int split = 2; is_gemm && split <= 8; ++split) {
+      if (can_split(mm, width, plan.blocks, split) && cycles(width, split) < cycles(width, best)) best = split;
+    }
+    return best;
+  };
+  const int widths = plan.ending != kPlain ? 1 : is_gemm ? 4 : 2;
+  int best = 0;
+  for (int i = 1; i < widths; ++i) {
+    if (cycles(kWidths[i], best_split(kWidths[i])) < cycles(kWidths[best], best_split(kWidths[best]))) best = i;
+  }
+  plan.width = kWidths[widths > 1 ? knobs.choose(best, widths) : 0];
+  plan.split = is_gemm ? 1 + knobs.choose(best_split(plan.width) - 1, 8) : 1;
+  ITFS_REQUIRE(can_split(mm, plan.width, plan.blocks, plan.split), "this call can't split K %d ways", plan.split);
+  return 0;
+}
+
+inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+  plan = {ending_of(mm)};
+  ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
+
+  plan.pairing = Pairing(knobs.choose(kAlone, 3));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "a split tile can't be paired");
+  ITFS_REQUIRE(plan.pairing != kShareRows || plan.ending == kPlain, "gathered rows can't be shared");
+  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous, "contiguous tiles can't share weights");
+  plan.dynamic = !is_gemm && plan.pairing == kAlone && knobs.choose(1, 2);
+
+  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(1, {1, 2, 4}) : 1;
+  plan.stages = stages_that_fit(plan);
+  ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
+  plan.prefetch_steps = plan.ending == kPlain ? knobs.choose_among(4, {0, 4, 8, 16}) : 0;
+  return 0;
+}
+
+inline int describe(const TilePlan& plan, char* text, int size) {
+  const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d%s%s)", plan.blocks * kTileBlockRows,
+                  2 * plan.width, plan.split, plan.stages, plan.store_buffers, plan.prefetch_steps, kPairings[plan.pairing],
+                  plan.dynamic ? ", dynamic" : "");
+}
+
+#ifdef ITFS_CUDA
+// A tensor of [groups][rows][bytes], copied in swizzled boxes.
+struct Extent {
+  const void* data;
+  i64 bytes, rows, groups, stride, group_stride;
+};
+
+inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows) {
+  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch256 = 3;
+  // The stride of an axis of one is never used, but must still look valid.
+  const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
+  const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(tensor.groups)};
+  const u64 strides[] = {stride, tensor.groups > 1 ? u64(tensor.group_stride) : stride};
+  const u32 box[] = {u32(box_bytes), u32(box_rows), 1}, steps[] = {1, 1, 1};
+  ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 3, tensor.data, sizes, strides, box, steps, 0,
+            box_bytes == 64 ? kSwizzle64 : kSwizzle128, kFetch256, 0);
+  return 0;
+}
+
+inline int encode_maps(Tiled& p, const TilePlan& plan) {
+  const Matmul& mm = p.mm;
+  const i64 k_bytes = mm.k * i64(bits_of(kWeights)) / 8;
+  const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
+  const Extent plain = {mm.w, k_bytes, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
+  const Extent prepared = {mm.w, kTileStepBytes, mm.n, steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
+  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kTileStepBytes, weight_box_rows(plan.ending, plan.width)));
+  if (plan.ending == kPlain) {
+    ITFS_TRY(encode(p.x, {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, kTileBlockRows));
+  }
+  const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
+  return encode(p.out, {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
+                store_bytes(plan.ending, plan.width), 16);
+}
+
+inline Kernel& tile_kernel(const TilePlan& plan) {
+  static Kernel kernels[] = {{"itfs_tile_gated"}, {"itfs_tile_ungated"}, {"itfs_tile_32"},
+                             {"itfs_tile_64"},    {"itfs_tile_96"},      {"itfs_tile_128"}};
+  return kernels[plan.ending == kPlain ? 1 + plan.width / 32 : plan.ending == kUngated];
+}
+
+inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, int* counter, bool placed_early) {
+  Tiled p = {{}, {}, {}, mm, plan.dynamic ? counter : nullptr, plan.blocks, plan.stages, plan.store_buffers, plan.split,
+             plan.pairing, plan.prefetch_steps, placed_early};
+  ITFS_TRY(encode_maps(p, plan));
+  const int cluster = plan.pairing == kAlone ? plan.split : 2;
+  const i64 most_tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, plan.width, plan.blocks);
+  const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
+  Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
+  shape.cluster = cluster;
+  shape.shared_bytes = fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
+  return gpu.launch(tile_kernel(plan), shape, &p, sizeof p);
+}
+#else
+inline int launch_tile(Gpu&, const Matmul&, const TilePlan&, int*, bool) {
+  return fail(ITFS_STATUS_BAD_ARGUMENT, "the tile mainloop needs sm_90a");
+}
+#endif
+
+}  // namespace itfs
