@@ -151,7 +151,7 @@ def _tuning(cells: list[Match]) -> list[str]:
     pairs = [(match.ours, match["itfs-tuned"]) for match in cells]
     seconds = [tuned.prepare_s for _, tuned in pairs]
     return [
-        f"Tuning a cell: median {_over(statistics.median, seconds):.2f} s, worst {_over(max, seconds):.2f} s.",
+        f"Tuning: median {_over(statistics.median, seconds):.2f} s, worst {_over(max, seconds):.2f} s.",
         *_ratios(pairs, ("Untuned", "Tuned"), lambda row: row.us),
     ]
 

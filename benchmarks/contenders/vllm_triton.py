@@ -113,7 +113,8 @@ def _swept(case: MoeCase, nearest: int = 10) -> Run:
             layer(0)
         except importlib.import_module("triton").OutOfResources:
             continue
-        times.append((tiles, *(graph_us(gemm, case.copies, quick=True) for gemm in (layer.fc1, layer.fc2))))
+        fc1_us, fc2_us = (graph_us(gemm, case.copies, quick=True) for gemm in (layer.fc1, layer.fc2))
+        times.append((tiles, fc1_us, fc2_us))
     pairs = [
         (fc1_us + fc2_us, tiles1, tiles2)
         for tiles1, fc1_us, _ in times

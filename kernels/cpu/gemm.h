@@ -1,6 +1,5 @@
 // The FP8 GEMMs on the CPU. The layouts differ only in which group, if any, a row belongs to.
 #pragma once
-#include "../params.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -11,7 +10,9 @@ constexpr int kScaleBlock = 128;
 
 // `batch` counts the matrices of a 3-D `a`, and is 0 for a 2-D one.
 inline int group_of(const itfs_gemm_args& args, int batch, int64_t row) {
-  const auto selector = [&](int64_t index) { return read_integer(args.selector, args.selector_dtype, index); };
+  const auto selector = [&](int64_t index) {
+    return read_integer(args.selector, args.selector_dtype, index);
+  };
   if (args.layout == ITFS_LAYOUT_BATCHED) return batch;
   if (args.layout == ITFS_LAYOUT_MASKED) return row < selector(batch) ? batch : kNoGroup;
   if (args.layout == ITFS_LAYOUT_CONTIGUOUS)
@@ -60,7 +61,8 @@ inline void gemm(const itfs_gemm_args& args) {
     for (int64_t row = first, end; row < last; row = end) {
       const int group = group_of(args, batch, row);
       for (end = row + 1; end < last && group_of(args, batch, end) == group;) ++end;
-      if (group != kNoGroup) gemm_tile(args, batch, group, row, end - row, column, least(width, args.n - column));
+      if (group != kNoGroup)
+        gemm_tile(args, batch, group, row, end - row, column, least(width, args.n - column));
     }
   });
 }

@@ -8,7 +8,9 @@ ITFS_VECTOR_CODE void store(void* to, Floats values) { *static_cast<LooseFloats*
 ITFS_VECTOR_CODE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 // These two keep a NaN.
 ITFS_VECTOR_CODE Floats at_least(Floats values, float low) { return values < low ? Floats{} + low : values; }
-ITFS_VECTOR_CODE Floats at_most(Floats values, float high) { return values > high ? Floats{} + high : values; }
+ITFS_VECTOR_CODE Floats at_most(Floats values, float high) {
+  return values > high ? Floats{} + high : values;
+}
 
 // FP8's bits fit into an fp16, subnormals too; only the exponent's bias and the NaN differ.
 ITFS_VECTOR_CODE Floats from_fp8(Shorts bytes, Shorts is_nan) {
@@ -29,8 +31,8 @@ ITFS_VECTOR_CODE Floats decode_lanes(const char* from) {
   if (kDtype == ITFS_DTYPE_FP16) return from_fp16(read<Shorts>(from));
   if (kDtype == ITFS_DTYPE_INT4) return from_int4(from);
   const Shorts bytes = load_bytes(from);
-  if (kDtype == ITFS_DTYPE_FP8) return from_fp8(bytes, (bytes & 0x7f) == 0x7f);
-  if (kDtype == ITFS_DTYPE_FP8FNUZ) return from_fp8(bytes, bytes == -0x80);
+  if (kDtype == ITFS_DTYPE_FP8) return from_fp8(bytes, (bytes & 0x7f) == 0x7f) * 256;
+  if (kDtype == ITFS_DTYPE_FP8FNUZ) return from_fp8(bytes, bytes == -0x80) * 128;
   return to_floats(widen(bytes));
 }
 
@@ -47,8 +49,8 @@ ITFS_VECTOR_CODE void decode(float* to, const void* array, int dtype, int64_t in
   switch (dtype) {
     case ITFS_DTYPE_BF16: return decode_as<ITFS_DTYPE_BF16>(to, array, index, count, scale);
     case ITFS_DTYPE_FP16: return decode_as<ITFS_DTYPE_FP16>(to, array, index, count, scale);
-    case ITFS_DTYPE_FP8: return decode_as<ITFS_DTYPE_FP8>(to, array, index, count, scale * 256);
-    case ITFS_DTYPE_FP8FNUZ: return decode_as<ITFS_DTYPE_FP8FNUZ>(to, array, index, count, scale * 128);
+    case ITFS_DTYPE_FP8: return decode_as<ITFS_DTYPE_FP8>(to, array, index, count, scale);
+    case ITFS_DTYPE_FP8FNUZ: return decode_as<ITFS_DTYPE_FP8FNUZ>(to, array, index, count, scale);
     case ITFS_DTYPE_INT8: return decode_as<ITFS_DTYPE_INT8>(to, array, index, count, scale);
     case ITFS_DTYPE_INT4: return decode_as<ITFS_DTYPE_INT4>(to, array, index, count, scale);
     default: return decode_as<ITFS_DTYPE_FP32>(to, array, index, count, scale);
@@ -92,7 +94,8 @@ ITFS_VECTOR_CODE Floats exponential(Floats x) {
 // The normal distribution, by Abramowitz and Stegun's formula 7.1.26: within 1e-7.
 ITFS_VECTOR_CODE Floats normal_cdf(Floats x) {
   const Floats z = (x < 0 ? -x : x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-  const Floats series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+  const Floats series =
+      0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
   const Floats tail = 0.5f * t * series * exponential(-z * z);
   return x < 0 ? tail : 1 - tail;
 }
@@ -109,28 +112,44 @@ ITFS_VECTOR_CODE void activate(float* values, int count, int activation) {
   for (int i = 0; i < count; i += kLanes) store(values + i, activated(load(values + i), activation));
 }
 
-template <int kRows>
-ITFS_VECTOR_CODE void accumulate_rows(Sums* sums, int column, const Strip* rows, const Strip* panel, int depth) {
+ITFS_VECTOR_CODE Floats weights_at(const Strip* panel, int row, int column) {
+  return load(panel[row] + column);
+}
+
+ITFS_VECTOR_CODE Floats weights_at(const StoredPanel& panel, int row, int column) {
+  constexpr int kBits = bits_per_element(ITFS_WEIGHTS);
+  const Floats values = decode_lanes<ITFS_WEIGHTS>(panel.rows[row] + unsigned(column) * kBits / 8);
+  return kBits == 16 ? values : values * panel.scales[row];
+}
+
+template <int kRows, class Panel>
+ITFS_VECTOR_CODE void accumulate_rows(Target to, const Strip* rows, int first_row, Panel panel, int depth) {
   Floats products[kRows][kPanelRows] = {};
   for (int k = 0; k < depth; k += kLanes) {
 #pragma GCC unroll 4
     for (int w = 0; w < kPanelRows; ++w) {
+      const Floats weights = weights_at(panel, w, k);
 #pragma GCC unroll 3
       for (int r = 0; r < kRows; ++r)
-        products[r][w] = multiply_add(load(rows[r] + k), load(panel[w] + k), products[r][w]);
+        products[r][w] = multiply_add(load(rows[first_row + r] + k), weights, products[r][w]);
     }
   }
 #pragma GCC unroll 3
-  for (int r = 0; r < kRows; ++r) add_totals(sums[r] + column, products[r]);
+  for (int r = 0; r < kRows; ++r) {
+    const PanelTotals totals = totals_of(products[r]);
+#pragma GCC unroll 4
+    for (int w = 0; w < kPanelRows; ++w) to.sums[first_row + r][to.first + w * to.spacing] += totals[w];
+  }
 }
 
 // Each dot product is summed in the same order whichever rows are beside it: batch invariance is free.
-ITFS_VECTOR_CODE void accumulate(Sums* sums, int column, const Strip* rows, int row_count, const Strip* panel,
-                                 int depth) {
+template <class Panel>
+ITFS_VECTOR_CODE void accumulate(Target to, const Strip* rows, int row_count, Panel panel, int depth) {
+  static_assert(kRegisterRows == 3);
   int r = 0;
-  for (; r + 3 <= row_count; r += 3) accumulate_rows<3>(sums + r, column, rows + r, panel, depth);
-  if (row_count - r == 2) accumulate_rows<2>(sums + r, column, rows + r, panel, depth);
-  if (row_count - r == 1) accumulate_rows<1>(sums + r, column, rows + r, panel, depth);
+  for (; r + 3 <= row_count; r += 3) accumulate_rows<3>(to, rows, r, panel, depth);
+  if (row_count - r == 2) accumulate_rows<2>(to, rows, r, panel, depth);
+  if (row_count - r == 1) accumulate_rows<1>(to, rows, r, panel, depth);
 }
 
-static constexpr Loops kLoops = {decode, multiply, add_scaled, quantise, activate, accumulate};
+static constexpr Loops kLoops = {decode, multiply, add_scaled, quantise, activate, accumulate, accumulate};

@@ -1,7 +1,6 @@
 // asm_moe on the CPU. Tokens go through in chunks: sort the slots by expert, then fc1, then fc2.
 // All between the input and the output is float; only per_tensor_quant_scale quantises.
 #pragma once
-#include "../params.h"
 #include "routing.h"
 #include "threads.h"
 #include "tile.h"
@@ -11,7 +10,9 @@ namespace itfs::cpu {
 constexpr int kMostLocalExperts = 1024;
 constexpr int kInputScaleBlock = 128;
 constexpr Grid kInt8Grid{127, 1, 0}, kFp8Grid{448, 0x1p-9f, 0.125f}, kFp8fnuzGrid{240, 0x1p-10f, 0.125f};
-constexpr Grid kInputGrid = ITFS_WEIGHTS == kInt8 ? kInt8Grid : ITFS_WEIGHTS == kFp8fnuz ? kFp8fnuzGrid : kFp8Grid;
+constexpr Grid kInputGrid = ITFS_WEIGHTS == kInt8      ? kInt8Grid
+                            : ITFS_WEIGHTS == kFp8fnuz ? kFp8fnuzGrid
+                                                       : kFp8Grid;
 
 struct Slot {
   int32_t token;
@@ -103,11 +104,17 @@ class Chunk {
   }
 
   void load_input(float* to, int token, int expert, int column, int count) const {
-    const Scales scales{args.a8_scale, ITFS_DTYPE_FP32, 0, args.a8_scale_stride, args.a8_scale_block_stride, 1,
+    const Scales scales{args.a8_scale,
+                        ITFS_DTYPE_FP32,
+                        0,
+                        args.a8_scale_stride,
+                        args.a8_scale_block_stride,
+                        1,
                         args.a8_scale_block_stride ? kInputScaleBlock : 0};
     Matrix{args.hidden_states, args.hidden_states_dtype, 0, args.hidden_states_stride, scales}.decode(
         to, token, column, count);
-    smooth(to, count, args.fc1_smooth_scale, args.fc1_smooth_scale_dtype, int64_t(expert) * args.hidden + column);
+    smooth(to, count, args.fc1_smooth_scale, args.fc1_smooth_scale_dtype,
+           int64_t(expert) * args.hidden + column);
     if (args.per_tensor_quant_scale)
       best_loops().quantise(to, count, read<float>(args.per_tensor_quant_scale), kInputGrid);
   }
@@ -115,7 +122,8 @@ class Chunk {
   // Computes `width` columns of h. When gated, the tile holds their gate rows and then their up rows.
   void fc1(Tile tile, int column, int width) const {
     const int parts = args.gated ? 2 : 1;
-    const Scales scales{args.fc1_scale, args.fc1_scale_dtype, 0, 0, 0, args.fc1_block_rows, args.fc1_block_columns};
+    const Scales scales{args.fc1_scale,      args.fc1_scale_dtype,  0, 0, 0,
+                        args.fc1_block_rows, args.fc1_block_columns};
     const Matrix w1 = expert_weights(args.w1, tile.expert, parts * args.inter, args.hidden, scales);
     const auto weight_row = [&](int c) { return column + (c < width ? c : args.inter + c - width); };
     const auto load_row = [&](float* to, int r, int k, int count) {
@@ -138,7 +146,8 @@ class Chunk {
 
   // Adds one tile's part to `totals`, which is [tokens, width].
   void fc2(Tile tile, int column, int width, float* totals) const {
-    const Scales scales{args.fc2_scale, args.fc2_scale_dtype, 0, 0, 0, args.fc2_block_rows, args.fc2_block_columns};
+    const Scales scales{args.fc2_scale,      args.fc2_scale_dtype,  0, 0, 0,
+                        args.fc2_block_rows, args.fc2_block_columns};
     const Matrix w2 = expert_weights(args.w2, tile.expert, args.hidden, args.inter, scales);
     const auto load_row = [&](float* to, int r, int k, int count) {
       __builtin_memcpy(to, activated_row(tile.first_slot + r) + k, count * sizeof(float));
@@ -186,8 +195,9 @@ inline int run(const itfs_moe_args& args) {
   cpu::Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, global_experts);
   if (const int status = routing.apply_mask(args.expert_mask, args.expert_mask_dtype)) return status;
   if (routing.local_experts != args.experts)
-    return fail(ITFS_STATUS_BAD_ARGUMENT, "expert_mask must hold a 1 for each of w1's %d experts, got %d ones.",
-                args.experts, routing.local_experts);
+    return fail(ITFS_STATUS_BAD_ARGUMENT,
+                "expert_mask must hold a 1 for each of w1's %d experts, got %d ones.", args.experts,
+                routing.local_experts);
 
   const int threads = cpu::thread_count(args.device), chunk = cpu::chunk_tokens(args);
   for (int token = 0; token < args.tokens; token += chunk)

@@ -22,9 +22,11 @@ struct Routing {
     for (int expert = 0; expert < global_experts; ++expert) {
       const long long kept = mask ? read_integer(mask, dtype, expert) : 1;
       if (kept != 0 && kept != 1)
-        return fail(ITFS_STATUS_BAD_ARGUMENT,
-                    "expert_mask must hold only 0 and 1, got %lld at index %d. If it maps global to local ids, "
-                    "pass expert_map >= 0.", kept, expert);
+        return fail(
+            ITFS_STATUS_BAD_ARGUMENT,
+            "expert_mask must hold only 0 and 1, got %lld at index %d. If it maps global to local ids, "
+            "pass expert_map >= 0.",
+            kept, expert);
       local_index[expert] = kept ? local_experts++ : kSkipped;
     }
     return ITFS_STATUS_OK;

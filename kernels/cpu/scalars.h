@@ -17,7 +17,7 @@ T read(const void* array, int64_t index = 0) {
 inline float float_of(uint32_t bits) { return read<float>(&bits); }
 inline uint32_t bits_of(float value) { return read<uint32_t>(&value); }
 
-inline int bits_per_element(int dtype) {
+constexpr int bits_per_element(int dtype) {
   if (dtype == ITFS_DTYPE_FP32) return 32;
   if (dtype == ITFS_DTYPE_BF16 || dtype == ITFS_DTYPE_FP16) return 16;
   return dtype == ITFS_DTYPE_INT4 ? 4 : 8;

@@ -28,7 +28,8 @@ inline int run(const itfs_sorting_args& args) {
   routing.for_each_slot(0, args.tokens, args.topk, [&](int token, int slot, int expert) {
     const int64_t at = next[expert]++;
     token_ids[at] = slot << 24 | token;
-    weights[at] = cpu::read_float(args.topk_weight, args.topk_weight_dtype, token * args.topk_weight_stride + slot);
+    weights[at] =
+        cpu::read_float(args.topk_weight, args.topk_weight_dtype, token * args.topk_weight_stride + slot);
   });
   const int32_t counts[] = {int32_t(blocks * block), args.tokens};
   __builtin_memcpy(args.num_valid_ids, counts, args.num_valid_count * sizeof(int32_t));

@@ -62,7 +62,8 @@ class Pool {
     sigset_t all, before;  // workers inherit the mask, so signals stay with the program's own threads
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; workers_ < wanted && pthread_create(&thread, nullptr, work, this) == 0;) ++workers_;
+    for (pthread_t thread; workers_ < wanted && pthread_create(&thread, nullptr, work, this) == 0;)
+      ++workers_;
     sigprocmask(SIG_SETMASK, &before, nullptr);
     return workers_;
   }

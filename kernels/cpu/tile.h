@@ -34,7 +34,9 @@ struct Matrix {
   }
 
   // Columns that lie side by side and share a scale.
-  int run_length() const { return scales.block_columns ? scales.block_columns : prepared_rows ? 128 : kDepth; }
+  int run_length() const {
+    return scales.block_columns ? scales.block_columns : prepared_rows ? 128 : kDepth;
+  }
 
   void decode(float* to, int64_t row, int column, int depth) const {
     for (int k = 0, run = run_length(); k < depth; k += run)
@@ -42,34 +44,37 @@ struct Matrix {
                           scales.at(row, column + k));
   }
 
-  // A strip is too short for the hardware's prefetcher to get ahead of it.
-  void prefetch(int64_t row, int column, int depth) const {
-    const int bits = bits_per_element(dtype), run = prepared_rows ? 128 : depth;
-    for (int k = 0; k < depth; k += run) {
-      const char* start = static_cast<const char*>(array) + index(row, column + k) * bits / 8;
-      for (int byte = 0; byte < run * bits / 8; byte += 64) __builtin_prefetch(start + byte);
-    }
+  const char* address(int64_t row, int column) const {
+    return static_cast<const char*>(array) + index(row, column) * bits_per_element(dtype) / 8;
   }
 };
 
 // sums[r][c] = activation row r . weight row weight_row(c), over `depth` columns.
 // load_row(strip, r, column, count) writes a part of an activation row as floats.
 template <class LoadRow, class WeightRow>
-void multiply_tile(Sums* sums, int rows, int columns, int depth, const LoadRow& load_row, const Matrix& weights,
-                   const WeightRow& weight_row) {
-  constexpr int kAhead = 2 * kPanelRows;
+void multiply_tile(Sums* sums, int rows, int columns, int depth, const LoadRow& load_row,
+                   const Matrix& weights, const WeightRow& weight_row) {
+  // A panel's rows lie far apart, so memory is read as a few long streams, which prefetchers follow best.
+  const int spacing = columns / kPanelRows;
   alignas(64) Strip strips[kTileRows], panel[kPanelRows];
   __builtin_memset(sums, 0, rows * sizeof(Sums));
   for (int k = 0; k < depth; k += kDepth) {
     const int count = least(kDepth, depth - k);
     for (int r = 0; r < rows; ++r) load_row(strips[r], r, k, count);
-    for (int c = 0; c < columns; c += kPanelRows) {
-      for (int w = 0; w < kPanelRows; ++w) {
-        const int ahead = c + w + kAhead, next = ahead < columns ? k : k + kDepth;
-        if (next < depth) weights.prefetch(weight_row(ahead % columns), next, least(kDepth, depth - next));
-        weights.decode(panel[w], weight_row(c + w), k, count);
+    // With few rows, memory is the limit, and it would idle while a widened panel is multiplied.
+    const bool streams = rows <= kRegisterRows && weights.run_length() >= count;
+    for (int c = 0; c < spacing; ++c) {
+      if (streams) {
+        StoredPanel stored;
+        for (int w = 0; w < kPanelRows; ++w) {
+          stored.rows[w] = weights.address(weight_row(c + w * spacing), k);
+          stored.scales[w] = weights.scales.at(weight_row(c + w * spacing), k);
+        }
+        best_loops().stream({sums, c, spacing}, strips, rows, stored, count);
+      } else {
+        for (int w = 0; w < kPanelRows; ++w) weights.decode(panel[w], weight_row(c + w * spacing), k, count);
+        best_loops().accumulate({sums, c, spacing}, strips, rows, panel, count);
       }
-      best_loops().accumulate(sums, c, strips, rows, panel, count);
     }
   }
 }

@@ -1,6 +1,7 @@
 // The inner loops, built for each instruction set and chosen at run time, so that a library built on one
 // machine runs on another.
 #pragma once
+#include "../params.h"
 #include "scalars.h"
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -9,14 +10,28 @@
 
 namespace itfs::cpu {
 
-constexpr int kDepth = 512;        // columns of both operands that are held as floats at once
+constexpr int kDepth = 1024;       // columns of both operands that are held as floats at once
 constexpr int kPanelRows = 4;      // weight rows that are held at once
+constexpr int kRegisterRows = 3;   // activation rows that meet them in one pass
 constexpr int kTileRows = 48;      // activation rows of one task
 constexpr int kTileColumns = 128;  // weight rows of one task, at most
 
 // Rows are one cache line longer than they need be, which spreads them over the cache's sets.
 using Strip = float[kDepth + 16];
 using Sums = float[kTileColumns];
+typedef float PanelTotals __attribute__((vector_size(kPanelRows * sizeof(float))));
+
+// Where a panel's products go: those of its row w are added to sums[r][first + w * spacing].
+struct Target {
+  Sums* sums;
+  int first, spacing;
+};
+
+// A panel of weights that is still as the caller has it.
+struct StoredPanel {
+  const char* rows[kPanelRows];
+  float scales[kPanelRows];
+};
 
 // An 8-bit format as a set of floats.
 struct Grid {
@@ -30,7 +45,8 @@ struct Loops {
   void (*add_scaled)(float* values, const float* terms, float scale, int count);
   void (*quantise)(float* values, int count, float scale, Grid grid);
   void (*activate)(float* values, int count, int activation);
-  void (*accumulate)(Sums* sums, int column, const Strip* rows, int row_count, const Strip* panel, int depth);
+  void (*accumulate)(Target to, const Strip* rows, int row_count, const Strip* panel, int depth);
+  void (*stream)(Target to, const Strip* rows, int row_count, StoredPanel panel, int depth);
 };
 
 namespace portable {
@@ -43,15 +59,19 @@ typedef int8_t Bytes __attribute__((vector_size(4)));
 
 ITFS_VECTOR_CODE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 ITFS_VECTOR_CODE Ints widen(Shorts values) { return __builtin_convertvector(values, Ints); }
-ITFS_VECTOR_CODE Shorts load_bytes(const void* from) { return __builtin_convertvector(read<Bytes>(from), Shorts); }
+ITFS_VECTOR_CODE Shorts load_bytes(const void* from) {
+  return __builtin_convertvector(read<Bytes>(from), Shorts);
+}
 ITFS_VECTOR_CODE Floats from_fp16(Shorts halves) {
   const Ints bits = widen(halves), magnitude = bits & 0x7fff;
   const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7c00) & 112 << 23);
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
   return Floats((magnitude < 0x400 ? subnormal : normal) | (bits & INT32_MIN));
 }
-ITFS_VECTOR_CODE void add_totals(float* to, const Floats (&v)[kPanelRows]) {
-  for (int i = 0; i < kPanelRows; ++i) to[i] += (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
+ITFS_VECTOR_CODE PanelTotals totals_of(const Floats (&v)[kPanelRows]) {
+  PanelTotals totals;
+  for (int i = 0; i < kPanelRows; ++i) totals[i] = (v[i][0] + v[i][1]) + (v[i][2] + v[i][3]);
+  return totals;
 }
 #include "loops.h"
 #undef ITFS_VECTOR_CODE
@@ -72,9 +92,9 @@ ITFS_VECTOR_CODE Shorts load_bytes(const void* from) {
   return Shorts(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
 }
 ITFS_VECTOR_CODE Floats from_fp16(Shorts halves) { return _mm256_cvtph_ps(__m128i(halves)); }
-ITFS_VECTOR_CODE void add_totals(float* to, const Floats (&v)[kPanelRows]) {
+ITFS_VECTOR_CODE PanelTotals totals_of(const Floats (&v)[kPanelRows]) {
   const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
-  _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 #include "loops.h"
 #undef ITFS_VECTOR_CODE
