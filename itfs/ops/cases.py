@@ -52,7 +52,7 @@ MODES = {
     "int8_static": Mode("int8", smooth=True, fixed_scale=True),
     "int8_input": Mode("int8", input=torch.int8),
     "int4": Mode("int4"),
-    "int4_group": Mode("int4", (1, 128)),
+    "int4_block": Mode("int4", (128, 128)),
     "int4_a16": Mode("int4", a16=True),
 }
 
@@ -110,8 +110,8 @@ def moe_case(
     if mode.a16:
         case["a16"] = True
     if mode.fixed_scale:
-        scale = 2.0**-4 if mode.weights == "int8" else 2.0**-5  # room for 7 standard deviations
-        case["per_tensor_quant_scale"] = torch.tensor([scale], device=device)
+        step = 2.0**-4 if mode.weights == "int8" else 2.0**-5  # room for 7 standard deviations
+        case["per_tensor_quant_scale"] = torch.tensor([step], device=device)
     case["hidden_states"] = draw.normal(tokens, hidden).to(dtype)
     if mode.input is not None:
         block = (1, 128) if isinstance(mode.scales, tuple) else None

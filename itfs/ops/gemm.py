@@ -89,7 +89,7 @@ def mm_fp8(
     if type(out_dtype) is not torch.dtype and isinstance(out_dtype, Tensor):
         if out is not None:
             raise TypeError("out was given twice: a tensor in out_dtype's place is taken as out.")
-        out_dtype, out = torch.bfloat16, out_dtype
+        return mm_fp8(a, b, alpha, out=out_dtype)
     number, scale = (alpha, None) if isinstance(alpha, (int, float)) else (None, alpha)
     shuffled = getattr(b, "is_shuffled", False)
     key, prepared = calls.lookup(_prepared_calls, (a, b, scale, out), number, out_dtype, shuffled)
@@ -120,12 +120,10 @@ def _scaled_gemm(
 
 
 def _prepare(problem: Problem, a_name: str, b_name: str) -> _Prepared:
-    a, b = problem.arguments["a"], problem.arguments["b"]
-    checks.aligned(**{a_name: a, b_name: b})  # before a tuner reads them
     return _Prepared(
         call=calls.prepare(problem, calls.chooser.get()(problem)),
         device=problem.device,
-        out_shape=(*a.shape[:-1], problem.sizes["n"]),
+        out_shape=(*problem.arguments["a"].shape[:-1], problem.sizes["n"]),
         out_dtype=torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16,
         has_rows=problem.sizes["m"] > 0,
         names=(a_name, b_name, "out"),

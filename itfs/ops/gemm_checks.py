@@ -12,7 +12,7 @@ from itfs.ops import checks
 from itfs.ops.checks import ceil_div
 from itfs.ops.problem import Problem
 
-MAX_SIZE = 2**31 - 256  # a size rounded up to a tile still fits 32 bits
+MAX_SIZE = 2**30
 MAX_GROUPS = 65535
 SELECTORS = {Layout.CONTIGUOUS: "m_indices", Layout.MASKED: "masked_m", Layout.OFFSETS: "offsets"}
 

@@ -106,8 +106,10 @@ def asm_moe(
     else:
         workspace_at = workspace.data_ptr()
         _check_apart(prepared, workspace_at, x_at, output_at)
-    if (x_at | w1_at | w2_at | output_at | workspace_at) % checks.ALIGNMENT:
-        checks.aligned(hidden_states=hidden_states, w1=w1, w2=w2, output=output, workspace=workspace)
+    smooth_at = 0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr()
+    if (x_at | w1_at | w2_at | smooth_at | output_at | workspace_at) % checks.ALIGNMENT:
+        checks.aligned(hidden_states=hidden_states, w1=w1, w2=w2, fc1_smooth_scale=fc1_smooth_scale)
+        checks.aligned(output=output, workspace=workspace)
     if expert_mask is not None and prepared.reads_mask:
         routing.check_mask_values(expert_mask, w1.shape[0])
 
@@ -122,7 +124,7 @@ def asm_moe(
             workspace_at,
             0 if fc1_scale is None else fc1_scale.data_ptr(),
             0 if fc2_scale is None else fc2_scale.data_ptr(),
-            0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr(),
+            smooth_at,
             0 if fc2_smooth_scale is None else fc2_smooth_scale.data_ptr(),
             0 if per_tensor_quant_scale is None else per_tensor_quant_scale.data_ptr(),
             0 if expert_mask is None else expert_mask.data_ptr(),
@@ -149,7 +151,6 @@ def _prepare(scope: Arguments) -> _Prepared:
     problem = moe_problem(arguments)
     x, w1, output, workspace = (arguments[name] for name in ("hidden_states", "w1", "output", "workspace"))
     checks.addressable(arguments)
-    checks.aligned(hidden_states=x, w1=w1, w2=arguments["w2"])  # before a tuner reads them
     buffers = [arguments[name] for name in sorting.BUFFERS]
     sorting.check_buffers(buffers, arguments["topk_ids"], _global_experts(w1, arguments["expert_mask"]))
     choice = calls.chooser.get()(problem)

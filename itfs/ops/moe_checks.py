@@ -13,8 +13,7 @@ from itfs.ops.problem import Problem
 
 MAX_EXPERTS = 1024
 MAX_SIZE = 65536
-BLOCK_ROWS = (1, 32, 64, 128)
-BLOCK_COLUMNS = (32, 64, 128)
+BLOCK_SIZES = (32, 64, 128)
 OPTIONS = ("a16", "activation", "block_shape", "batch_invariant")
 _REQUIRED = ("hidden_states", "w1", "w2", "topk_weight", "topk_ids")
 _BYTE_SCRATCH = (*checks.BYTES, torch.uint8)
@@ -62,12 +61,12 @@ def columns(weights: Tensor) -> int:
     return weights.shape[-1] * (8 if weights.dtype in checks.PACKED_INT4 else 1)
 
 
-def checked_block_shape(block_shape: Any) -> tuple[int, int]:
+def checked_block_shape(block_shape: Any, rows: tuple[int, ...] = BLOCK_SIZES) -> tuple[int, int]:
     pair = isinstance(block_shape, tuple | list) and len(block_shape) == 2
-    if not pair or block_shape[0] not in BLOCK_ROWS or block_shape[1] not in BLOCK_COLUMNS:
+    if not pair or block_shape[0] not in rows or block_shape[1] not in BLOCK_SIZES:
         raise ValueError(
-            f"block_shape must be (rows, columns) with rows {checks.one_of(BLOCK_ROWS)} and columns "
-            f"{checks.one_of(BLOCK_COLUMNS)}, got {block_shape!r}."
+            f"block_shape must be (rows, columns) with rows {checks.one_of(rows)} and columns "
+            f"{checks.one_of(BLOCK_SIZES)}, got {block_shape!r}."
         )
     return int(block_shape[0]), int(block_shape[1])
 

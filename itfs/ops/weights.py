@@ -8,7 +8,7 @@ from torch import Tensor
 
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
-from itfs.ops.moe_checks import checked_block_shape
+from itfs.ops.moe_checks import BLOCK_SIZES, checked_block_shape
 
 LARGEST: dict[torch.dtype | str, float] = {
     torch.float8_e4m3fn: 448.0,
@@ -38,7 +38,7 @@ def quantize(
     *leading, rows, columns = w.shape
     if dtype == "int4" and columns % 8:
         raise ValueError(f"w must have a multiple of 8 columns for int4, got {list(w.shape)}.")
-    block = (1, columns) if block_shape is None else checked_block_shape(block_shape)
+    block = (1, columns) if block_shape is None else checked_block_shape(block_shape, (1, *BLOCK_SIZES))
 
     matrices = w.unsqueeze(0).flatten(0, -3)
     stored, width = (dtype, columns) if isinstance(dtype, torch.dtype) else (torch.int32, columns // 8)
