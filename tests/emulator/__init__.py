@@ -1,0 +1,47 @@
+"""Runs the GPU kernels' source on the host, behind a stand-in driver and the real launcher.
+
+    with emulate("gfx942") as gpu:
+        itfs.asm_moe(...)  # CPU tensors
+    gpu.launches  # what the driver was asked to start
+
+It needs only g++. Hopper's tile kernels, and any real binary, are checked and recorded but not run.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from unittest import mock
+
+from itfs.build.kernels import Binary, Kernels
+from itfs.runtime import devices
+from tests.emulator.cuda import CudaDriver
+from tests.emulator.driver import Driver, image_of
+from tests.emulator.hip import HipRuntime
+from tests.emulator.kernels import GPUS, Edit
+
+# Between them: both lane layouts, and each native FP8 or none.
+ARCHS = ("gfx942", "gfx950", "sm_80", "sm_120")
+
+
+@contextmanager
+def emulate(arch: str, processors: int | None = None, edits: Sequence[Edit] = ()) -> Iterator[Driver]:
+    """Inside, CPU tensors are on an emulated GPU. `edits` are faults to plant in its kernels."""
+    gpu = stand_in(arch, processors)
+    gpu.launches, gpu.edits = [], tuple(edits)
+    with mock.patch.object(Kernels, "binary", _emulated_binary), devices.override("cpu", arch, gpu.path):
+        yield gpu
+
+
+def stand_in(arch: str, processors: int | None = None) -> Driver:
+    """The driver alone. With `devices.override("cpu", arch, driver.path)` it is given real binaries."""
+    return _driver(arch, processors or GPUS[arch].processors)
+
+
+@functools.cache  # a launcher keeps the handles that its driver gave it
+def _driver(arch: str, processors: int) -> Driver:
+    return (HipRuntime if arch.startswith("gfx") else CudaDriver)(arch, processors)
+
+
+def _emulated_binary(kernels: Kernels) -> Binary:
+    image = image_of(kernels.config)
+    return Binary(kernels.source_hash, image.decode(), lambda: image)
