@@ -12,12 +12,12 @@ demo: $(VENV)/installed
 	$(BIN)/itfs demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/installed-dev
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m mypy
 
 binaries: $(VENV)/nvrtc/installed
 	$(VENV)/nvrtc/bin/python -m itfs.build.binaries $(ARGS)

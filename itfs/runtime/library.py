@@ -116,11 +116,5 @@ def _open_with_driver(path: Path, driver_path: str) -> ctypes.CDLL:
     """A library binds its driver once, so each driver gets its own copy of the library."""
     with tempfile.TemporaryDirectory(prefix="itfs-") as folder:
         dll = ctypes.CDLL(shutil.copy(path, folder))
-    dll.itfs_use_driver(_kept(driver_path))
+    dll.itfs_use_driver(os.fsencode(driver_path))
     return dll
-
-
-@functools.cache
-def _kept(path: str) -> bytes:
-    """Bytes that outlive the call, since the library reads the path only at its first launch."""
-    return os.fsencode(path)
