@@ -1,0 +1,73 @@
+"""The benchmark's own parts: a wrong reference or a wrong mean would make its figures false."""
+
+import contextlib
+import math
+import os
+import time
+
+import pytest
+
+from benchmarks import cells, measure, report, results
+from benchmarks.contenders import ours
+from benchmarks.contenders.base import Machine
+from benchmarks.data import Cases, worst_row_error
+from benchmarks.results import Row
+from benchmarks.worker import Worker, WorkerError
+
+
+@pytest.fixture(autouse=True)
+def _tiny_shape(monkeypatch):
+    monkeypatch.setitem(cells.SHAPES, "tiny", cells.Shape(experts=8, topk=2, hidden=256, inter=128))
+
+
+@pytest.mark.parametrize("mode", [*cells.MAIN_MODES, *cells.MORE_MODES])
+def test_the_reference_agrees_with_asm_moe(mode):
+    case = Cases("cpu", rotate=False).of(cells.MoeCell("tiny", mode, 9, "skewed"))
+    assert worst_row_error(ours.moe(case)(0), case.expected) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("mode", "groups"), [("low-latency", 1), ("normal", 1), ("contiguous", 2), ("masked", 2)]
+)
+def test_the_reference_agrees_with_the_gemms(mode, groups):
+    case = Cases("cpu", rotate=False).of(cells.GemmCell(mode, 160, 256, 128, groups))
+    assert worst_row_error(ours.gemm(case)(0), case.expected) < 0.01
+
+
+@pytest.mark.parametrize(("last_row", "status"), [(1, "ok"), (0, "wrong"), (math.nan, "wrong")])
+def test_one_bad_row_fails_the_check(monkeypatch, last_row, status):
+    def prepare(machine, case, name):
+        result = case.expected.clone()
+        result[-1] *= last_row
+        return lambda copy: result
+
+    monkeypatch.setattr(measure, "_prepare", prepare)
+    monkeypatch.setattr(measure, "_cases", lambda machine, rotate: Cases("cpu", rotate=False))
+    row = Row("moe", "tiny", "bf16", 300, "", "peer", "CPU")
+    machine = Machine("cpu", "CPU", frozenset(), None)
+    assert measure.measure(machine, cells.MoeCell("tiny", "bf16", 300), row).status == status
+
+
+def test_the_best_peer_is_the_fastest_right_one_of_the_last_run(tmp_path):
+    figures = [
+        ("itfs", "ok", 99.0),
+        ("itfs", "ok", 10.0),
+        ("vllm", "ok", 30.0),
+        ("deepgemm", "inexact", 20.0),
+    ]
+    for name, status, us in [*figures, ("cublaslt", "wrong", 1.0), ("aiter", "failed", math.nan)]:
+        results.append(tmp_path / "rows.csv", Row("moe", "mixtral", "bf16", 1, "", name, "GPU", status, us))
+    rows = results.read(tmp_path / "rows.csv")
+    (match,) = report.matches(rows)
+    assert (match.best.contender, match.speedup) == ("deepgemm", 2)
+    assert "| all | 1 of 1 | 3.00 | 3.00 | 2.00 |" in report.markdown(rows)
+    assert "| cublaslt | wrong |" in report.markdown(rows)
+
+
+def test_a_worker_that_dies_or_hangs_is_replaced():
+    with contextlib.closing(Worker(timeout_seconds=120)) as worker:
+        with pytest.raises(WorkerError, match="died"):
+            worker.call(os._exit, 1)
+        assert worker.call(abs, -2) == 2
+    with pytest.raises(WorkerError, match="no answer"):
+        Worker(timeout_seconds=0.1).call(time.sleep, 60)
