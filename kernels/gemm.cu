@@ -1,5 +1,6 @@
 // The FP8 GEMMs: a MoE layer's mainloops, without its routing and activation.
 #define ITFS_GEMM
+#include "staged.h"
 #include "stream.h"
 #ifdef ITFS_HOPPER
 #include "tile.h"
@@ -7,7 +8,11 @@
 
 using namespace itfs;
 
-ITFS_KERNEL(itfs_stream, Stream, kStreamThreads, 2) { stream<false>(p); }
+ITFS_STREAM_KERNEL(itfs_stream_8, kGemm, 8, false)
+ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, false)
+ITFS_STREAM_KERNEL(itfs_stream_32, kGemm, 32, false)
+ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
+ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 
 #ifdef ITFS_HOPPER
 ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)

@@ -1,6 +1,7 @@
 // The kernels of a MoE layer, for the weight type ITFS_WEIGHTS.
 #include "combine.h"
 #include "prepare.h"
+#include "staged.h"
 #include "stream.h"
 #ifdef ITFS_HOPPER
 #include "tile.h"
@@ -10,11 +11,20 @@ using namespace itfs;
 
 ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 2) { prepare(p); }
 ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine(p); }
-ITFS_KERNEL(itfs_stream, Stream, kStreamThreads, 2) { stream<false>(p); }
 
-ITFS_KERNEL(itfs_stream_fine, Stream, kStreamThreads, 2) {
-  if constexpr (kQuantized) stream<true>(p);
-}
+ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, false)
+ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, false)
+ITFS_STREAM_KERNEL(itfs_stream_up_32, kUp, 32, false)
+ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, true)
+ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, false)
+ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, false)
+ITFS_STREAM_KERNEL(itfs_stream_down_32, kDown, 32, false)
+ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, true)
+ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, false)
+
+ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
+ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
+ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }
 
 #ifdef ITFS_HOPPER
 ITFS_TILE_KERNEL(itfs_tile_gated, kGated, 128)

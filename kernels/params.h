@@ -59,7 +59,7 @@ struct Array {
 // group * group_stride + (row >> row_shift) * row_stride + (column >> column_shift) * column_stride.
 struct Scales {
   Array values;
-  i64 group_stride, row_stride, column_stride;
+  int group_stride, row_stride, column_stride;
   int row_shift, column_shift;
 };
 
@@ -69,6 +69,7 @@ struct Routing {
   i64 ids_stride, weights_stride;
   int tokens, topk, experts;
   int global_experts;  // equals `experts` when there is no mask
+  u32 topk_divider;    // 2^32 / topk, rounded up; 0 for a topk of 1
 };
 
 // The rows of activations that a matmul reads.
@@ -131,21 +132,26 @@ struct Matmul {
 constexpr int kStreamWarps = 8;
 constexpr int kStreamMaxPairs = 2048;
 
-// What a block's y index means, and so how it finds its rows.
-enum StreamRows : int {
-  kByExpert,  // scans the ids for that expert
-  kByPair,    // scans the ids for that pair's expert, unless an earlier pair has it too
-  kByToken,   // takes that token's slots side by side and sums them, which saves the combine step
-  kByGroup,   // a GEMM's group
+enum StreamRole : int {
+  kGemm,
+  kUp,
+  kDown,
+  kDownByToken,  // takes a token's slots side by side and sums them, which saves the combine step
 };
+
+#ifdef ITFS_WEIGHTS
+// What a warp loads of each row at a time: as much as the registers hold beside the sums of `rows` rows.
+ITFS_SHARED_CODE int stream_batch_bytes(int rows, bool fine) {
+  return greater(fine ? 0 : rows > 8 ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
+}
+#endif
 
 struct Stream {
   Matmul mm;
   Routing routing;
-  StreamRows rows;
-  bool second;       // the down projection: a row of x is a pair, and only x is not yet written
-  int split_shift;   // 1 << split_shift warps divide K between them
-  int warp_columns;  // output columns of a warp: 32, or 16
+  bool by_pair;                       // blocks are numbered by pair, there being fewer pairs than experts
+  int split_shift;                    // 1 << split_shift warps divide K between them
+  int warp_shift, block_shift;        // log2 of the output columns of a warp (16 or 32) and of a block
   int prefetch_from, prefetch_bytes;  // the part of each row of weights that is sent ahead to L2
 };
 
@@ -169,6 +175,7 @@ struct Prepare {
   u8* out;  // [rows, k]; null when the input is used as it is
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]
+  bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
 
   // Block scales in bf16, copied to floats for a mainloop that can only copy them.
   const u16* narrow_scales[2];

@@ -10,13 +10,17 @@ namespace itfs {
 constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
 ITFS_DEVICE void store_quantized(const Prepare& p, int row, int column, float (&values)[8], float scale) {
-  const float block_scale = p.x.fixed_scale ? 1 : scale_for(kNarrow, largest_in_block(values));
+  // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
+  constexpr bool kHalves = kWeights == kFp8 && kNarrow == kFp8fnuz;
+  float block_scale = p.x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
+  if (kHalves) block_scale *= 2;
   const float inverse = fast_reciprocal(block_scale);
   if (column >= p.k) return;
   u64 bytes = 0;
 #pragma unroll
   for (int i = 0; i < 8; i += 2) bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
-  reinterpret_cast<u64*>(p.out + row * i64(p.k))[column / 8] = bytes;
+  const i64 block = row * i64(p.k) + column / kScaleBlock * kScaleBlock;
+  *reinterpret_cast<u64*>(p.out + (block << p.spread) + column % kScaleBlock) = bytes;
   if (column % kScaleBlock == 0) {
     p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = block_scale * scale;
   }
@@ -42,7 +46,7 @@ ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
     const int column = first + i * kLanes * 8;
-    if (column < p.k) raw[i] = fetch_unit(p.x, 0, p.rows_are_pairs ? row / routing.topk : row, column);
+    if (column < p.k) raw[i] = fetch_unit(p.x, 0, p.rows_are_pairs ? token_of_pair(routing, row) : row, column);
   }
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {

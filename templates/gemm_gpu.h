@@ -1,5 +1,6 @@
 // A GEMM on a GPU: chooses the mainloop, and launches it.
 #pragma once
+#include "staged_plan.h"
 #include "stream_plan.h"
 #include "tile_plan.h"
 
@@ -9,6 +10,7 @@ struct Plan {
   int mainloop;
   Matmul mm;
   StreamPlan stream;
+  StagedMode staged;
   TilePlan tile;
 };
 
@@ -18,12 +20,12 @@ inline Matmul matmul_of(const itfs_gemm_args& a) {
   const bool batched = is_one_of(a.layout, kBatched, kMasked);
   Matmul mm = {static_cast<const u8*>(a.b), a.b_prepared ? kScaleBlock : a.b_stride, a.b_group_stride, a.n, a.k};
   mm.prepared = a.b_prepared;
-  mm.block_scales = {{a.b_scale, kFp32}, a.b_scale_group_stride, a.b_scale_stride, a.b_scale_block_stride, kScaleShift, kScaleShift};
+  mm.block_scales = {{a.b_scale, kFp32}, int(a.b_scale_group_stride), int(a.b_scale_stride), int(a.b_scale_block_stride), kScaleShift, kScaleShift};
   mm.alpha = static_cast<const float*>(a.alpha);
   mm.host_alpha = 1;
   if (a.alpha_bits) __builtin_memcpy(&mm.host_alpha, &a.alpha_bits, sizeof mm.host_alpha);
   mm.x = {static_cast<const u8*>(a.a), Dtype(a.a_dtype), a.a_stride, batched ? a.a_group_stride : 0};
-  mm.x.scales = {{a.a_scale, kFp32}, batched ? a.a_scale_group_stride : 0, a.a_scale_stride, a.a_scale_block_stride, 0, kScaleShift};
+  mm.x.scales = {{a.a_scale, kFp32}, batched ? int(a.a_scale_group_stride) : 0, int(a.a_scale_stride), int(a.a_scale_block_stride), 0, kScaleShift};
   mm.groups = {Layout(a.layout), a.groups, a.m, {a.selector, Dtype(a.selector_dtype)}};
   mm.activation = kNoActivation;
   mm.out = static_cast<u8*>(a.out);
@@ -50,12 +52,13 @@ inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan
 
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
     ITFS_REQUIRE(can_stream, "the stream mainloop takes batched and masked GEMMs of at most %d rows", kStreamMaxPairs);
-    plan.stream = plan_stream(mm, kByGroup, 1, load, processors, knobs);
+    plan.stream = plan_stream(mm, kGemm, {}, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and both operands in float8_e4m3fn");
     ITFS_TRY(plan_tile(mm, true, load, processors, knobs, plan.tile));
   } else {
-    ITFS_REQUIRE(false, "mainloop %d is unknown", plan.mainloop);
+    ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
+    plan.staged = plan_staged(mm, multiplies_as_bytes(mm.x.dtype, kNativeFp8));
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;
@@ -63,6 +66,7 @@ inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan
 
 inline void describe(const Plan& plan, char* text, int size) {
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) describe(plan.stream, text, size);
+  if (plan.mainloop == ITFS_MAINLOOP_STAGED) describe(plan.staged, text, size);
   if (plan.mainloop == ITFS_MAINLOOP_TILE) describe(plan.tile, text, size);
 }
 
@@ -72,7 +76,8 @@ inline int run(const itfs_gemm_args& a) {
   Knobs knobs(a.tactic);
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
-  if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, false, plan.stream);
+  if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream);
+  if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged, false);
   return launch_tile(gpu, plan.mm, plan.tile, nullptr, a.layout == kBatched);
 }
 

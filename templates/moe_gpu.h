@@ -1,6 +1,7 @@
 // A MoE layer on a GPU: chooses the mainloop, and launches its kernels.
 #pragma once
 #include "moe_layer.h"
+#include "staged_plan.h"
 #include "stream_plan.h"
 #include "tile_plan.h"
 
@@ -12,6 +13,7 @@ struct Plan {
   int mainloop;
   Layer layer;
   StreamPlan stream[2];  // up, then down
+  StagedMode staged[2];
   TilePlan tile[2];
 };
 
@@ -19,11 +21,11 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   const Routing& routing = plan.layer.routing;
   const int pairs = routing.tokens * routing.topk;
   ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d", kStreamMaxPairs, pairs);
-  const StreamRows rows = pairs < routing.global_experts ? kByPair : kByExpert;
   // Summing by token saves a launch, but reads an expert again for each token that chose it.
-  const bool by_token = routing.topk <= kStreamWarps && knobs.choose(routing.tokens == 1 && !routing.mask.data, 2);
-  plan.stream[0] = plan_stream(plan.layer.up, rows, routing.topk, load, processors, knobs);
-  plan.stream[1] = plan_stream(plan.layer.down, by_token ? kByToken : rows, routing.topk, load, processors, knobs);
+  const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
+  const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data, 2);
+  plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
+  plan.stream[1] = plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
   return 0;
 }
 
@@ -45,7 +47,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
   } else {
-    ITFS_REQUIRE(false, "mainloop %d is unknown", plan.mainloop);
+    ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
+    plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;
@@ -55,6 +58,7 @@ inline void describe(const Plan& plan, char* text, int size) {
   for (int i = 0, used = 0; i < 2; ++i) {
     used += snprintf(text + used, size - used, i ? ", down " : "up ");
     if (plan.mainloop == ITFS_MAINLOOP_STREAM) used += describe(plan.stream[i], text + used, size - used);
+    if (plan.mainloop == ITFS_MAINLOOP_STAGED) used += describe(plan.staged[i], text + used, size - used);
     if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
   }
 }
@@ -67,10 +71,10 @@ inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, 
 
 inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Layer& layer = plan.layer;
-  const bool by_token = plan.stream[1].rows == kByToken;
+  const bool by_token = plan.stream[1].role == kDownByToken;
   if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
-  ITFS_TRY(launch_stream(gpu, layer.up, layer.routing, false, plan.stream[0]));
-  ITFS_TRY(launch_stream(gpu, layer.down, layer.routing, true, plan.stream[1]));
+  ITFS_TRY(launch_stream(gpu, layer.up, layer.routing, plan.stream[0]));
+  ITFS_TRY(launch_stream(gpu, layer.down, layer.routing, plan.stream[1]));
   return by_token ? 0 : launch_combine(gpu, a, layer, nullptr);
 }
 
@@ -126,12 +130,40 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   return launch_combine(gpu, a, layer, s.row_of_pair);
 }
 
+// Like rewrite_input(), but every dtype takes two bytes an element, so that `to` may be the input.
+inline void rewrite_for_staged(Prepare& p, Matmul& mm, StagedMode mode, u8* to, float* scales) {
+  const Dtype narrow = kWeights == kInt8 ? kInt8 : kNativeFp8;
+  rewrite_input(p, mm, !kQuantized ? kWeights : mode == kBytes ? narrow : kFp16, to);
+  p.spread = mode == kBytes;
+  mm.x.stride = mm.k * 2;
+  if (kQuantized) mm.x.scales.values.data = p.out_scales = scales;
+}
+
+inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
+  Layer& layer = plan.layer;
+  Matmul &up = layer.up, &down = layer.down;
+  const Scratch& s = layer.scratch;
+  Prepare input = sort_rows(layer), inner = {};
+  const bool is_operand = up.x.dtype == kWeights && (!kQuantized || plan.staged[0] == kBytes);
+  if (!is_operand || up.x.smooth.data) rewrite_for_staged(input, up, plan.staged[0], s.parts, s.row_scales);
+  ITFS_TRY(launch_prepare(gpu, input));
+  ITFS_TRY(launch_staged(gpu, up, plan.staged[0], input.spread));
+  if (kQuantized) {
+    inner.routing.tokens = down.groups.rows;
+    rewrite_for_staged(inner, down, plan.staged[1], s.inner, s.row_scales);
+    ITFS_TRY(launch_prepare(gpu, inner));
+  }
+  ITFS_TRY(launch_staged(gpu, down, plan.staged[1], inner.spread));
+  return launch_combine(gpu, a, layer, s.row_of_pair);
+}
+
 inline int run(const itfs_moe_args& a) {
   Gpu gpu;
   ITFS_TRY(gpu.open(a.device, a.stream));
   Knobs knobs(a.tactic);
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
+  if (plan.mainloop == ITFS_MAINLOOP_STAGED) return run_staged(gpu, a, plan);
   return plan.mainloop == ITFS_MAINLOOP_STREAM ? run_streams(gpu, a, plan) : run_tiles(gpu, a, plan);
 }
 

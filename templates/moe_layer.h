@@ -10,6 +10,7 @@ struct Scratch {
   u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
   int *offsets, *tile_counters, *source_rows, *row_of_pair;
   float *row_weights, *wide_scales[2];
+  float* row_scales;  // of the rows that the staged mainloop is reading
   i64 bytes;
 };
 
@@ -42,6 +43,7 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.source_rows, pairs);
   take(s.row_of_pair, pairs);
   take(s.row_weights, pairs);
+  take(s.row_scales, kQuantized ? pairs * ceil_div(greater(a.hidden, a.inter), kScaleBlock) : 0);
   take(s.wide_scales[0], count_narrow_scales(a, 0));
   take(s.wide_scales[1], count_narrow_scales(a, 1));
   s.bytes = next - round_up(base, 256) + 256;
@@ -55,7 +57,7 @@ inline Routing routing_of(const itfs_moe_args& a) {
           {a.topk_weight, Dtype(a.topk_weight_dtype)},
           {a.expert_mask, Dtype(a.expert_mask_dtype)},
           a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts,
-          a.expert_mask ? a.global_experts : a.experts};
+          a.expert_mask ? a.global_experts : a.experts, u32(ceil_div(u64(1) << 32, a.topk))};
 }
 
 // What uniform routing would give.
@@ -76,7 +78,7 @@ inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, boo
   mm.n = n, mm.k = k, mm.gated = gated;
   const int columns = block_columns ? ceil_div(k, block_columns) : 1;
   (block_columns ? mm.block_scales : mm.channel_scales) = {
-      scales, count_scales(1, n << gated, k, block_rows, block_columns), block_rows ? columns : 0, bool(block_columns),
+      {scales.data, scales.data ? scales.dtype : kFp32}, int(count_scales(1, n << gated, k, block_rows, block_columns)), block_rows ? columns : 0, bool(block_columns),
       block_rows ? __builtin_ctz(block_rows) : 0, block_columns ? __builtin_ctz(block_columns) : 0};
   mm.host_alpha = 1;
   mm.groups = {kOffsets, a.experts, a.tokens * a.topk};
@@ -99,7 +101,7 @@ inline Layer layer_of(const itfs_moe_args& a) {
   Matmul& up = layer.up = matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
                                     a.fc1_block_rows, a.fc1_block_columns);
   up.x = {static_cast<const u8*>(a.hidden_states), input, a.hidden_states_stride * bits_of(input) / 8};
-  if (bits_of(input) == 8) up.x.scales = {{a.a8_scale, kFp32}, 0, a.a8_scale_stride, a.a8_scale_block_stride, 0, kScaleShift};
+  if (bits_of(input) == 8) up.x.scales = {{a.a8_scale, kFp32}, 0, int(a.a8_scale_stride), int(a.a8_scale_block_stride), 0, kScaleShift};
   up.x.smooth = {a.fc1_smooth_scale, Dtype(a.fc1_smooth_scale_dtype)};
   up.x.fixed_scale = static_cast<const float*>(a.per_tensor_quant_scale);
   up.bias = {a.w1_bias, Dtype(a.w1_bias_dtype)};

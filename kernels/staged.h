@@ -1,0 +1,127 @@
+// The portable kernel for many rows an expert. Its blocks stay resident and take tiles in turn.
+// The result is always 16-bit, and a row's bits depend neither on its place nor on the other rows.
+#pragma once
+#include "activation.h"
+#include "staged_mainloop.h"
+
+namespace itfs {
+
+// Half a tile's sums, on their way from the tensor cores' layout to rows.
+struct StagedSums {
+  Unit units[kLanes * kStagedWeights / 4];
+
+  ITFS_DEVICE Unit& at(int token, int row) { return units[token * kStagedWeights / 4 + (row / 4 ^ token % 8)]; }
+};
+
+union StagedShared {
+  StagedOperands operands;
+  StagedSums sums;
+};
+
+// The scales and biases of four adjacent rows of w.
+struct FourChannels {
+  float scales[4], biases[4];
+
+  ITFS_DEVICE FourChannels(const Matmul& mm, int group, int first_row) {
+    const Scales& by_channel = mm.channel_scales;
+    u32 scale_bits[4] = {}, bias_bits[4] = {};
+#pragma unroll
+    for (int i = 0; !kIsGemm && i < 4; ++i) {
+      const int row = first_row + i;
+      if (by_channel.values.data) scale_bits[i] = load_bits(by_channel.values, scale_index(by_channel, group, row, 0));
+      if (mm.bias.data) bias_bits[i] = load_bits(mm.bias, group * i64(mm.n << mm.gated) + row);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = kIsGemm ? (mm.alpha ? *mm.alpha : mm.host_alpha) : decode_or(1, by_channel.values, scale_bits[i]);
+      biases[i] = kIsGemm ? 0 : decode_or(0, mm.bias, bias_bits[i]);
+    }
+  }
+
+  ITFS_DEVICE float apply(const Unit& sums, int i) const { return as_float(sums.words[i]) * scales[i] + biases[i]; }
+};
+
+// Finishes and stores a tile. A thread takes four columns of every few rows.
+template <class Loop>
+ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeights& weights, const Loop& loop,
+                             StagedSums& shared) {
+  const int lane = lane_index(), row_shift = weights.gated ? 4 : 5;
+  const int local = (thread_index() & ((1 << row_shift) - 1)) * 4, column = weights.first_column + local;
+  const int place = weights.gated ? local / 32 * 64 + local % 32 : local, safe_column = lesser(column, mm.n - 4);
+  const FourChannels first(mm, tile.group, safe_column);
+  const FourChannels up(mm, tile.group, safe_column + (weights.gated ? mm.n : 0));
+  float smooth[4] = {1, 1, 1, 1};
+#pragma unroll
+  for (int i = 0; !kIsGemm && i < 4; ++i) {
+    if (mm.out_smooth.data) smooth[i] = load_float(mm.out_smooth, tile.group * i64(mm.n) + safe_column + i);
+  }
+
+  for (int first_token = 0; first_token < tile.rows; first_token += kLanes) {
+    const bool is_live = source_row(mm, tile, first_token + lane) >= 0;
+    const float lane_weight = is_live && mm.row_weights ? mm.row_weights[tile.first_row + first_token + lane] : 1;
+    const LaneMask live = ballot(is_live);
+    sync_block();
+    if (Loop::first_token() == first_token) {
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        const int row = Loop::first_weight() + i / 16 * 16 + mma_sum_row(lane, i % 4);
+        const int token = i / 4 % 4 * kMmaTokens + mma_sum_token(lane, i % 4);
+        shared.at(token, row).words[row % 4] = as_bits(loop.sums[i / 16][i / 4 % 4][i % 4]);
+      }
+    }
+    sync_block();
+#pragma unroll 1
+    for (int token = thread_index() >> row_shift; token < kLanes; token += kStagedThreads >> row_shift) {
+      const float row_weight = kIsGemm ? 1 : as_float(read_lane(as_bits(lane_weight), token));
+      if (!(live >> token & 1) || column >= mm.n) continue;
+      const Unit sums = shared.at(token, place), up_sums = shared.at(token, place + (weights.gated ? 32 : 0));
+      float values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = first.apply(sums, i);
+        if (!kIsGemm && mm.activation != kNoActivation) {
+          values[i] = activate(mm.activation, values[i]) * (weights.gated ? up.apply(up_sums, i) : 1) * smooth[i];
+        }
+        values[i] *= row_weight;
+      }
+      u8* start = mm.out + tile.batch * mm.out_group_stride + (tile.first_row + first_token + token) * mm.out_stride;
+      reinterpret_cast<u64*>(start)[column / 4] =
+          pack_pair(mm.out_dtype, values[0], values[1]) | u64(pack_pair(mm.out_dtype, values[2], values[3])) << 32;
+    }
+  }
+}
+
+// An AMD GPU deals blocks in turn to 8 dies, each with its own L2. Adjacent tiles should share one.
+ITFS_DEVICE int first_tile() {
+  constexpr int kDies = kLanes == 64 ? 8 : 1;
+  return grid_x() % kDies ? block_x() : block_x() % kDies * (grid_x() / kDies) + block_x() / kDies;
+}
+
+template <StagedMode kMode> ITFS_DEVICE void run_staged(const Staged& p) {
+  const Matmul& mm = p.mm;
+  ITFS_BLOCK_SHARED StagedShared shared;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const bool gated = !kIsGemm && mm.gated;
+  const int columns = kStagedWeights >> gated;
+  TileCursor cursor(mm.groups, kStagedTokens, 1, ceil_div(mm.n, columns));
+  Tile tile;
+  for (int index = first_tile(); cursor.seek(index, tile); index += grid_x()) {
+    // Tells the compiler that the lanes agree, so that these take scalar registers.
+    tile = {read_lane(tile.group, 0), read_lane(tile.batch, 0), read_lane(tile.first_row, 0),
+            read_lane(tile.rows, 0), read_lane(tile.column, 0), tile.shared};
+    if (tile.group < 0) continue;
+    const TileWeights weights = {tile.column * columns, mm.n, gated};
+    StagedLoop<kMode> loop;
+    loop.run(p, tile, weights, shared.operands);
+    finish_tile(mm, tile, weights, loop, shared.sums);
+  }
+}
+
+// A mode that the plan never picks for these weights is left empty.
+template <StagedMode kMode> ITFS_DEVICE void staged(const Staged& p) {
+  constexpr bool kUsed = kMode == kBytes ? multiplies_as_bytes(kWeights, kNativeFp8) : kMode == kWidened || kQuantized;
+  if constexpr (kUsed) run_staged<kMode>(p);
+}
+
+}  // namespace itfs

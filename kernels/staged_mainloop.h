@@ -1,0 +1,207 @@
+// The portable mainloop for many rows: both operands pass through shared memory, 128 bytes of K at a
+// time, and the next step waits in registers meanwhile.
+//
+// Four warps, two by two, each multiply 64 weight rows by kLanes tokens. One buffer is enough, since
+// a second block on the same processor computes while this one is at its barriers.
+#pragma once
+#include "prepare.h"
+#include "rows.h"
+#include "staged_params.h"
+
+namespace itfs {
+
+constexpr int kStagedThreads = kStagedWarps * kLanes;
+constexpr int kStagedTokens = 2 * kLanes;
+constexpr int kRowUnits = 8;
+
+template <int kRows> struct SwizzledRows {
+  Unit units[kRows * kRowUnits];
+
+  // Spreads the lanes that access memory together over the banks, on both vendors.
+  ITFS_DEVICE Unit& at(int row, int unit) { return units[row * kRowUnits + (unit ^ row % 2 * 5 ^ row / 2 % 4)]; }
+};
+
+struct StagedOperands {
+  SwizzledRows<kStagedWeights> w;
+  SwizzledRows<kStagedTokens> x;
+};
+
+// One thread's share of an operand's step: 16 bytes of some rows, which become kGrowth units each.
+template <int kRows, int kGrowth> class Courier {
+  static constexpr int kChunks = kRowUnits / kGrowth, kRowsAtOnce = kStagedThreads / kChunks;
+  static constexpr int kLoads = kRows / kRowsAtOnce;
+
+ public:
+  template <class StartOfRow> ITFS_DEVICE explicit Courier(StartOfRow start_of_row) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) from_[i] = start_of_row(row(i)) + chunk() * sizeof(Unit);
+  }
+
+  // Past the end of a row, `bytes_left` on, come zeros.
+  ITFS_DEVICE void load(i64 offset, int bytes_left) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) held_[i] = {};
+    if (chunk() * int(sizeof(Unit)) >= bytes_left) return;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) held_[i] = *reinterpret_cast<const Unit*>(from_[i] + offset);
+  }
+
+  // `convert` makes a unit from 4 / kGrowth words.
+  template <class Convert> ITFS_DEVICE void store(SwizzledRows<kRows>& to, Convert convert) const {
+#pragma unroll
+    for (int i = 0; i < kLoads * kGrowth; ++i) {
+      const int load = i / kGrowth, part = i % kGrowth;
+      to.at(row(load), chunk() * kGrowth + part) = convert(held_[load].words + part * 4 / kGrowth);
+    }
+  }
+
+ private:
+  static ITFS_DEVICE int chunk() { return u32(thread_index()) % kChunks; }
+  static ITFS_DEVICE int row(int load) { return u32(thread_index()) / kChunks + load * kRowsAtOnce; }
+
+  const u8* from_[kLoads];
+  Unit held_[kLoads];
+};
+
+ITFS_DEVICE Unit unit_of(const u32* words) { return {{words[0], words[1], words[2], words[3]}}; }
+
+// Read as fnuz, an e4m3fn byte has half its value. Only -0 and NaN need new bytes.
+ITFS_DEVICE Unit halved_as_fnuz(const u32* words) {
+  constexpr u32 kSigns = 0x80808080, kSizes = 0x7f7f7f7f, kOnes = 0x01010101;
+  Unit unit;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 size = words[i] & kSizes, nan = (size + kOnes) & kSigns;
+    unit.words[i] = (size + (nan >> 7)) | (words[i] & (size + kSizes) & kSigns);
+  }
+  return unit;
+}
+
+// The rows of w that a tile reads. When gated, a warp has 32 gate rows and then their 32 up rows.
+struct TileWeights {
+  int first_column, n;
+  bool gated;
+
+  ITFS_DEVICE int row(int i) const {
+    const int column = first_column + (gated ? i / 64 * 32 + i % 32 : i);
+    return lesser(column, n - 1) + (gated && i % 64 >= 32 ? n : 0);
+  }
+};
+
+template <StagedMode kMode> class StagedLoop {
+  static constexpr Dtype kOperand = kMode == kBytes ? kNarrow : kWide;
+  static constexpr int kOperandBits = bits_of(kOperand);
+  static constexpr int kStepK = kRowUnits * 128 / kOperandBits;
+  // A MoE layer's rows were rewritten as operands beforehand. A GEMM has no workspace for that.
+  static constexpr int kInputBits = kIsGemm ? 8 : kOperandBits;
+  static constexpr int kScales = kMode == kWidenedFine ? 2 : 1;  // of a row of w, in a step
+  static constexpr int kBlockWords = 8 / kScales;                // of a lane, for one row and one scale
+  static constexpr bool kHalves = kOperand == kFp8fnuz;
+
+ public:
+  float sums[4][4][4] = {};  // [16 weight rows][kMmaTokens tokens]
+
+  static ITFS_DEVICE int first_weight() { return u32(thread_index()) / kLanes % 2 * 64; }
+  static ITFS_DEVICE int first_token() { return u32(thread_index()) / kLanes / 2 * kLanes; }
+
+  ITFS_DEVICE void run(const Staged& p, const Tile& tile, const TileWeights& weights, StagedOperands& shared) {
+    const Matmul& mm = p.mm;
+    const bool prepared = kIsGemm && mm.prepared;
+    const auto x_row = [&](int i) { return greater(source_row(mm, tile, i), 0); };
+    Courier<kStagedWeights, kOperandBits / bits_of(kWeights)> w([&](int i) {
+      const int row = weights.row(i);
+      return mm.w + tile.group * mm.w_group_stride + (prepared ? prepared_row(row) : row) * mm.w_stride;
+    });
+    Courier<kStagedTokens, kOperandBits / kInputBits> x(
+        [&](int i) { return mm.x.data + tile.batch * mm.x.group_stride + x_row(i) * mm.x.stride; });
+
+    // A lane loads one scale of each operand, and the warp shares them by shuffles.
+    const int lane = lane_index(), w_scale_row = weights.row(first_weight() + lane % 4 * 16);
+    const int x_scale_row = x_row(first_token() + lane);
+    u32 w_scale = 0, x_scale = 0;
+    const auto load = [&](int k) {
+      const i64 w_offset = prepared ? k / 128 * i64(mm.n) * 128 + k % 128 : k / 8 * bits_of(kWeights);
+      w.load(w_offset, lesser(mm.k - k, int(kStepK)) / 8 * bits_of(kWeights));
+      x.load(k / 8 * i64(!kIsGemm && p.spread ? 16 : kInputBits), lesser(mm.k - k, int(kStepK)) / 8 * kInputBits);
+      if constexpr (kQuantized) {
+        const int column = lesser(k + lane / 4 % kScales * 32, mm.k - 1);
+        const Scales &of_w = mm.block_scales, &of_x = mm.x.scales;
+        if (of_w.values.data) w_scale = load_bits(of_w.values, scale_index(of_w, tile.group, w_scale_row, column));
+        if (of_x.values.data) x_scale = load_bits(of_x.values, scale_index(of_x, tile.batch, x_scale_row, k));
+      }
+    };
+
+    const bool has_tokens = warp_index() / 2 * kLanes < tile.rows;
+    const float doubling = (kHalves && kWeights == kFp8 ? 2 : 1) * (kHalves && mm.x.dtype == kFp8 ? 2 : 1);
+    load(0);
+    for (int k = 0; k < mm.k; k += kStepK) {
+      sync_block();
+      w.store(shared.w, [](const u32* words) { return as_operand<kWeights>(words); });
+      store_input(x, mm.x.dtype, shared.x);
+      const float w_factor = decode_or(1, mm.block_scales.values, w_scale) * doubling;
+      const float x_factor = mm.x.scales.values.data ? as_float(x_scale) : 1;
+      sync_block();
+      if (k + kStepK < mm.k) load(k + kStepK);
+      if (!has_tokens) continue;
+#pragma unroll
+      for (int block = 0; block < kScales; ++block) multiply(shared, block, w_factor, x_factor);
+    }
+  }
+
+ private:
+  template <Dtype kDtype> static ITFS_DEVICE Unit as_operand(const u32* words) {
+    if constexpr (kMode != kBytes) return widen<kDtype>(words);
+    return kHalves && kDtype == kFp8 ? halved_as_fnuz(words) : unit_of(words);
+  }
+
+  template <class X> static ITFS_DEVICE void store_input(const X& x, Dtype dtype, SwizzledRows<kStagedTokens>& to) {
+    if constexpr (!kIsGemm && !kHalves) {
+      x.store(to, [](const u32* words) { return unit_of(words); });
+    } else if (dtype == kFp8) {
+      x.store(to, [](const u32* words) { return as_operand<kFp8>(words); });
+    } else {
+      x.store(to, [](const u32* words) { return as_operand<kFp8fnuz>(words); });
+    }
+  }
+
+  // Of every four units in a row, a lane takes one.
+  template <int kRows>
+  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int row, int block, u32 (&words)[kBlockWords]) {
+#pragma unroll
+    for (int i = 0; i < kBlockWords / 4; ++i) {
+      const Unit unit = from.at(row + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) words[4 * i + word] = unit.words[word];
+    }
+  }
+
+  ITFS_DEVICE void multiply(StagedOperands& shared, int block, float w_factor, float x_factor) {
+    constexpr int kSumTokens = kLaneRows;  // that a lane has in one mma's sums
+    u32 x[4][kBlockWords];
+    float x_factors[4][kSumTokens];
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      read_row(shared.x, first_token() + t * kMmaTokens, block, x[t]);
+#pragma unroll
+      for (int i = 0; kQuantized && i < kSumTokens; ++i) {
+        x_factors[t][i] = as_float(read_lane(as_bits(x_factor), t * kMmaTokens + mma_sum_token(lane_index(), i)));
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < 4; ++tile) {
+      u32 w[kLaneRows][kBlockWords];
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) read_row(shared.w, first_weight() + tile * 16 + r * 8, block, w[r]);
+      const float factor = kQuantized ? as_float(read_lane(as_bits(w_factor), block * 4 + tile)) : 1;
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        float part[4] = {};
+        mma_words<kOperand>(kQuantized ? part : sums[tile][t], w, x[t]);
+#pragma unroll
+        for (int i = 0; kQuantized && i < 4; ++i) sums[tile][t][i] += part[i] * (factor * x_factors[t][i % kSumTokens]);
+      }
+    }
+  }
+};
+
+}  // namespace itfs
