@@ -9,9 +9,9 @@ struct alignas(16) Unit {
   u32 words[4];
 };
 
-ITFS_DEVICE int lane_index() { return thread_index() % kLanes; }
+ITFS_DEVICE int lane_index() { return u32(thread_index()) % kLanes; }
 // Read from one lane, so that the compiler knows that the whole warp agrees on it.
-ITFS_DEVICE int warp_index() { return read_lane(thread_index() / kLanes, 0); }
+ITFS_DEVICE int warp_index() { return read_lane(u32(thread_index()) / kLanes, 0); }
 ITFS_DEVICE LaneMask lanes_below(int lane) { return (LaneMask(1) << lane) - 1; }
 
 ITFS_DEVICE int sum_up_to_lane(int value) {
@@ -57,7 +57,7 @@ ITFS_DEVICE float load_float(const Array& array, i64 index) {
   return decode(array.dtype, load_bits(array, index));
 }
 
-ITFS_DEVICE i64 scale_index(const Scales& scales, int group, int row, int column) {
+ITFS_DEVICE int scale_index(const Scales& scales, int group, int row, int column) {
   return group * scales.group_stride + (row >> scales.row_shift) * scales.row_stride +
          (column >> scales.column_shift) * scales.column_stride;
 }

@@ -141,8 +141,8 @@ constexpr int kMmaTokens = 8;
 constexpr int kLaneRows = 2;  // a lane holds weight rows mma_line() and mma_line() + 8
 
 // The weight row, and the token, of which a lane holds four elements of K; and which four.
-ITFS_DEVICE int mma_line(int lane) { return lane / 4; }
-ITFS_DEVICE int mma_quarter(int lane) { return lane % 4; }
+ITFS_DEVICE int mma_line(int lane) { return lane >> 2; }
+ITFS_DEVICE int mma_quarter(int lane) { return lane & 3; }
 // Where a lane's sum i belongs.
 ITFS_DEVICE int mma_sum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
 ITFS_DEVICE int mma_sum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }

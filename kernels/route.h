@@ -69,7 +69,7 @@ ITFS_DEVICE void route(const Prepare& p) {
     const int row = local < 0 ? -1 : add_shared(shared.next + local, 1);
     p.row_of_pair[pair] = row;
     if (row < 0) continue;
-    p.source_rows[row] = p.rows_are_pairs ? pair : pair / routing.topk;
+    p.source_rows[row] = p.rows_are_pairs ? pair : token_of_pair(routing, pair);
     p.row_weights[row] = decode(routing.weights.dtype, weight);
   }
 }

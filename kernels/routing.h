@@ -4,8 +4,14 @@
 
 namespace itfs {
 
+// A division, without its twenty instructions. The product can be one too large.
+ITFS_DEVICE int token_of_pair(const Routing& routing, int pair) {
+  const int token = routing.topk_divider ? u64(u32(pair)) * routing.topk_divider >> 32 : pair;
+  return token - (token * routing.topk > pair);
+}
+
 ITFS_DEVICE i64 pair_index(const Routing& routing, i64 stride, int pair) {
-  return stride == routing.topk ? pair : pair / routing.topk * stride + pair % routing.topk;
+  return stride == routing.topk ? pair : pair + token_of_pair(routing, pair) * (stride - routing.topk);
 }
 
 ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
@@ -34,6 +40,7 @@ ITFS_DEVICE int local_expert(const Routing& routing, int expert) {
   if (!routing.mask.data || expert < 0) return expert;
   if (!is_here(routing, expert)) return -1;
   int local = 0;
+#pragma unroll 1
   for (int first = 0; first < expert; first += kLanes) {
     const int other = first + lane_index();
     local += count_lanes(ballot(other < expert && is_here(routing, other)));

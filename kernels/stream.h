@@ -1,5 +1,6 @@
 // The kernel for few rows an expert. It needs no routing step: each block finds its own rows.
-// A block's x index picks the output columns; for its y index, see StreamRows.
+// A block's x index picks the output columns. Its y index is a GEMM's group, an expert, or a pair
+// whose expert it takes unless an earlier pair has it too; or, for kDownByToken, a token.
 #pragma once
 #include "activation.h"
 #include "routing.h"
@@ -10,215 +11,240 @@ namespace itfs {
 struct StreamShared {
   union {
     StagedRows staged;
-    float sums[kStreamWarps][kStreamRows][32 + 4];  // [warp][token][weight row], padded for the banks
+    float sums[kStreamWarps][kStreamMaxRows][32 + 4];  // [warp][token][weight row], padded for the banks
   };
   float scales[kStreamWarps][32], biases[kStreamWarps][32];
-  float row_weights[kStreamRows];
+  float row_weights[kStreamMaxRows];
   int slot_groups[kStreamWarps];
-  LaneMask hits[kStreamMaxPairs / kLanes];
-  u16 pairs[kStreamMaxPairs];
+  int count;
+  u16 pairs[kStreamMaxPairs], tokens[kStreamMaxPairs];
 };
 
-// Lists the pairs that chose `expert`, in order, and counts them.
-ITFS_DEVICE int list_pairs(const Routing& routing, int expert, StreamShared& shared) {
-  const int pairs = routing.tokens * routing.topk, lane = lane_index(), warp = warp_index();
-  for (int word = warp; word * kLanes < pairs; word += kStreamWarps) {
-    const int pair = word * kLanes + lane;
-    const LaneMask hits = ballot(pair < pairs && expert_of_pair(routing, pair) == expert);
-    if (lane == 0) shared.hits[word] = hits;
-  }
-  sync_block();
-  int count = 0;
-  for (int word = 0; word * kLanes < pairs; ++word) {
-    const LaneMask hits = shared.hits[word];
-    if (word % kStreamWarps == warp && (hits >> lane & 1)) {
-      shared.pairs[count + count_lanes(hits & lanes_below(lane))] = word * kLanes + lane;
-    }
-    count += count_lanes(hits);
-  }
-  sync_block();
-  return count;
-}
+template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
+  static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
 
-template <bool kFine> class StreamBlock {
  public:
-  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared) : p_(p), mm_(p.mm), shared_(shared) {}
+  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared)
+      : p_(p), mm_(p.mm), shared_(shared), warp_(warp_index()), team_(warp_ >> p.split_shift) {}
 
   ITFS_DEVICE void run() {
     // A GEMM knows its weights before it may read them, so they come while the previous kernel ends.
-    if (kIsGemm) prefetch_weights(block_y());
-    if (!p_.second) wait_for_previous_kernel();
+    if (kRole == kGemm) prefetch_weights(share_of_warp(block_y()));
+    if (kRole == kUp || kRole == kDown) {
+      if (thread_index() == 0) shared_.count = 0;
+      sync_block();
+    }
+    // All but the up projection's result is there by the time that the down projection starts.
+    if (!kIsDown) wait_for_previous_kernel();
     let_next_kernel_start();
 
     int group;
     const int rows = find_rows(group);
-    if (rows == 0) {
-      // Some block must wait, or this kernel could end before the one that it follows.
-      if (block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
-      return;
-    }
-    const WarpWork work = share_of_warp(group);
-    for (int first = 0; first < rows; first += kStreamRows) {
-      if (first) sync_block();
-      const int count = lesser(rows - first, int(kStreamRows));
-      if (count <= kMmaTokens) {
-        multiply<1>(work, first, count);
-      } else if (count <= 2 * kMmaTokens) {
-        multiply<2>(work, first, count);
-      } else {
-        multiply<kStreamRows / kMmaTokens>(work, first, count);
-      }
+    // Some block must wait, or this kernel could end before the one that it follows.
+    if (kIsDown && rows == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
+    for (int first = 0; first < rows; first += kRows) {
+      multiply(group, first, lesser(rows - first, kRows));
+      if (kByToken || first + kRows >= rows) break;
+      sync_block();
+      // Keeps the compiler from holding the first pass's addresses in registers for a rare second one.
+      group = read_lane(group, 0);
     }
   }
 
  private:
-  ITFS_DEVICE bool by_token() const { return !kIsGemm && p_.rows == kByToken; }
-  ITFS_DEVICE bool gated() const { return !kIsGemm && mm_.gated; }
+  ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
   // A team is the warps that divide K. Teams differ in their columns or, by token, in their slot.
-  ITFS_DEVICE int team() const { return warp_index() >> p_.split_shift; }
-  ITFS_DEVICE int block_columns() const {
-    return by_token() ? p_.warp_columns : p_.warp_columns * kStreamWarps >> p_.split_shift;
-  }
   ITFS_DEVICE int team_column() const {
-    return block_x() * block_columns() + (by_token() ? 0 : team() * p_.warp_columns);
+    return (block_x() << p_.block_shift) + (kByToken ? 0 : team_ << p_.warp_shift);
   }
   // The row of the result that is this block's row i.
   ITFS_DEVICE int result_row(int i) const {
-    if (kIsGemm) return i;
-    return by_token() ? block_y() * p_.routing.topk + i : shared_.pairs[i];
+    if (kRole == kGemm) return i;
+    return kByToken ? block_y() * p_.routing.topk + i : shared_.pairs[i];
   }
 
   ITFS_DEVICE int find_rows(int& group) {
     const Routing& routing = p_.routing;
-    if constexpr (kIsGemm) {
+    if constexpr (kRole == kGemm) {
       group = block_y();
       if (mm_.groups.layout != kMasked) return mm_.groups.rows;
       return lesser(greater(load_integer(mm_.groups.selector, group), i64(0)), i64(mm_.groups.rows));
-    }
-    if (by_token()) {
-      group = team() < routing.topk ? local_expert(routing, expert_of_pair(routing, result_row(team()))) : -1;
-      if (lane_index() == 0) shared_.slot_groups[warp_index()] = group;
+    } else if constexpr (kByToken) {
+      group = team_ < routing.topk ? local_expert(routing, expert_of_pair(routing, result_row(team_))) : -1;
+      if (lane_index() == 0) shared_.slot_groups[warp_] = group;
       return routing.topk;
+    } else {
+      return list_pairs(group);
     }
-    const int expert = p_.rows == kByPair ? expert_of_pair(routing, block_y()) : block_y();
+  }
+
+  // The order of the list is left to chance. A row's result doesn't depend on its place.
+  ITFS_DEVICE int list_pairs(int& group) {
+    constexpr int kNotFirst = 1 << 16;
+    const Routing& routing = p_.routing;
+    const int pairs = routing.tokens * routing.topk, own = p_.by_pair ? block_y() : 0;
+    i64 id = id_of_pair(routing, lesser(thread_index(), pairs - 1));
+    const int expert = p_.by_pair ? expert_of_pair(routing, own) : block_y();
     group = local_expert(routing, expert);
     if (group < 0) return 0;
-    const int count = list_pairs(routing, expert, shared_);
-    return p_.rows == kByPair && shared_.pairs[0] != block_y() ? 0 : count;
+#pragma unroll 1
+    for (int pair = thread_index(); pair < pairs; pair += kStreamThreads) {
+      const bool hit = id == expert;
+      if (pair + kStreamThreads < pairs) id = id_of_pair(routing, pair + kStreamThreads);
+      if (!hit) continue;
+      const int place = add_shared(&shared_.count, pair < own ? kNotFirst + 1 : 1) % kNotFirst;
+      shared_.pairs[place] = pair;
+      if (kRole == kUp) shared_.tokens[place] = token_of_pair(routing, pair);
+    }
+    sync_block();
+    return shared_.count < kNotFirst ? shared_.count : 0;
   }
 
   ITFS_DEVICE WarpWork share_of_warp(int group) const {
     const int column = team_column();
-    const int columns = group < 0 ? 0 : lesser(greater(mm_.n - column, 0), p_.warp_columns);
-    const int second_count = gated() ? columns : greater(columns - 16, 0);
-    return {greater(group, 0), {column, column + (gated() ? mm_.n : 16)}, {lesser(columns, 16), second_count},
-            warp_index() & ((1 << p_.split_shift) - 1)};
+    const int columns = group < 0 ? 0 : lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
+    const int first = columns ? column : 0, second_count = gated() ? columns : greater(columns - 16, 0);
+    return {greater(group, 0), {first, gated() ? first + mm_.n : second_count ? first + 16 : 0},
+            {lesser(columns, 16), second_count}, warp_ - (team_ << p_.split_shift)};
   }
 
   // The row of w that a lane looks after outside the mainloop, or -1.
-  ITFS_DEVICE int row_of_lane(const WarpWork& work) const {
+  static ITFS_DEVICE int row_of_lane(const WarpWork& work) {
     const int lane = lane_index();
     if (lane >= 32 || lane % 16 >= (lane < 16 ? work.row_counts[0] : work.row_counts[1])) return -1;
     return (lane < 16 ? work.first_rows[0] : work.first_rows[1]) + lane % 16;
   }
 
-  ITFS_DEVICE void prefetch_weights(int group) const {
-    const WarpWork work = share_of_warp(group);
+  ITFS_DEVICE void prefetch_weights(const WarpWork& work) const {
     const int lane = lane_index(), row = row_of_lane(work);
     if (p_.prefetch_bytes == 0 || (lane & ((1 << p_.split_shift) - 1)) != work.part || row < 0) return;
-    if (kIsGemm && mm_.prepared) {
+    if (kRole == kGemm && mm_.prepared) {
+#pragma unroll 1
       for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
-        prefetch(mm_.w + (step * i64(mm_.n) + team_column()) * kStepBytes, 32 * kStepBytes);
+        prefetch(mm_.w + (step * i64(mm_.n) + work.first_rows[0]) * kStepBytes, 32 * kStepBytes);
       }
     } else {
-      prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
+      prefetch(mm_.w + work.group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
     }
   }
 
-  template <int kTokenTiles> ITFS_DEVICE void multiply(const WarpWork& work, int first, int count) {
-    const int lane = lane_index(), warp = warp_index();
-    StreamLoop<kTokenTiles, kFine> loop(p_, work);
-    if (!kIsGemm && first == 0 && work.row_counts[0]) prefetch_weights(work.group);
+  // Spells out what a role's input can't be, so that the code for it is dropped.
+  ITFS_DEVICE Input input() const {
+    const Input& x = mm_.x;
+    if (kRole == kGemm) return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
+    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride};
+    return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
+  }
+
+  ITFS_DEVICE void multiply(int group, int first, int count) {
+    const WarpWork work = share_of_warp(group);
+    StreamLoop<kRows, kFine> loop(p_, work);
+    const int lane = lane_index(), thread = thread_index();
 
     // Fetched now, so that the end of the block waits for nothing.
-    u32 scale = 0, bias = 0, extra = 0;  // extra: a routing weight when down, a smooth scale when up
-    if constexpr (!kIsGemm) {
-      const int row = row_of_lane(work), column = block_x() * block_columns() + (thread_index() & (block_columns() - 1));
-      const Scales& scales = mm_.channel_scales;
-      if (row >= 0 && scales.values.data) scale = load_bits(scales.values, scale_index(scales, work.group, row, 0));
-      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, work.group * i64(mm_.n << gated()) + row);
-      if (p_.second && thread_index() < count) extra = weight_bits_of_pair(p_.routing, result_row(first + thread_index()));
-      if (mm_.out_smooth.data && column < mm_.n) extra = load_bits(mm_.out_smooth, work.group * i64(mm_.n) + column);
-      if (p_.second) wait_for_previous_kernel();
-    } else {
+    u32 scale = 0, bias = 0, factor = 0;  // factor: a routing weight when down, a smooth scale when up
+    if constexpr (kRole == kGemm) {
       scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
+    } else {
+      prefetch_weights(work);
+      const int row = row_of_lane(work);
+      const Scales& scales = mm_.channel_scales;
+      if (kQuantized && row >= 0 && scales.values.data) {
+        scale = load_bits(scales.values, work.group * scales.group_stride + row * scales.row_stride);
+      }
+      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, work.group * (mm_.n << gated()) + row);
+    }
+    if constexpr (kRole == kUp) {
+      if (mm_.out_smooth.data && own_column() < mm_.n) factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
+      if (mm_.x.smooth.data && thread == 0) {
+        const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
+        prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
+      }
+    }
+    if constexpr (kIsDown) {
+      if (thread < count) factor = weight_bits_of_pair(p_.routing, result_row(first + thread));
+      wait_for_previous_kernel();
     }
 
-    loop.run(shared_.staged, count, [&](int i) {
-      const int row = result_row(first + i);
-      return kIsGemm || p_.second ? row : row / p_.routing.topk;
-    });
+    loop.run(shared_.staged, input(), work.group, count,
+             [&](int i) { return kRole == kUp ? shared_.tokens[first + i] : result_row(first + i); });
 
     sync_block();
 #pragma unroll
-    for (int i = 0; i < 2 * kTokenTiles * 4; ++i) {
+    for (int i = 0; i < 2 * loop.kTokenTiles * 4; ++i) {
       const int tile = i % 2, t = i / 8, j = i / 2 % 4;
-      shared_.sums[warp][t * kMmaTokens + mma_sum_token(lane, j)][tile * 16 + mma_sum_row(lane, j)] = loop.sums[tile][t][j];
+      shared_.sums[warp_][t * kMmaTokens + mma_sum_token(lane, j)][tile * 16 + mma_sum_row(lane, j)] = loop.sums[tile][t][j];
     }
     if (lane < 32) {
-      shared_.scales[warp][lane] = kIsGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
-      shared_.biases[warp][lane] = decode_or(0, mm_.bias, bias);
+      shared_.scales[warp_][lane] = kRole == kGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
+      shared_.biases[warp_][lane] = kRole == kGemm ? 0 : decode_or(0, mm_.bias, bias);
     }
-    if (p_.second && thread_index() < count) shared_.row_weights[thread_index()] = decode(p_.routing.weights.dtype, extra);
+    if (kIsDown && thread < count) shared_.row_weights[thread] = decode(p_.routing.weights.dtype, factor);
     sync_block();
-    finish(work.group, first, count, decode_or(1, mm_.out_smooth, extra));
+    if constexpr (kByToken) {
+      sum_slots(count);
+    } else {
+      finish(group, first, count, decode_or(1, mm_.out_smooth, factor));
+    }
+  }
+
+  ITFS_DEVICE int own_column() const {
+    return (block_x() << p_.block_shift) + (thread_index() & ((1 << p_.block_shift) - 1));
   }
 
   // One dot product, scaled and biased. Its parts are added in a fixed order.
   ITFS_DEVICE float total(int team, int token, int row) const {
     const int warp = team << p_.split_shift;
-    float sum = 0;
-    for (int part = 0; part < 1 << p_.split_shift; ++part) sum += shared_.sums[warp + part][token][row];
+    float sum = shared_.sums[warp][token][row];
+#pragma unroll
+    for (int part = 1; part < kStreamWarps; ++part) {
+      if (part >> p_.split_shift == 0) sum += shared_.sums[warp + part][token][row];
+    }
     return sum * shared_.scales[warp][row] + shared_.biases[warp][row];
   }
 
+  ITFS_DEVICE void store(int group, int row, int column, float value) const {
+    u8* start = mm_.out + (kRole == kGemm ? group * mm_.out_group_stride : 0) + row * mm_.out_stride;
+    reinterpret_cast<u16*>(start)[column] = pack_pair(mm_.out_dtype, value, 0);
+  }
+
   ITFS_DEVICE void finish(int group, int first, int count, float smooth) const {
-    const int columns = block_columns(), local = thread_index() & (columns - 1);
-    const int column = block_x() * columns + local;
+    const int column = own_column(), local = column - (block_x() << p_.block_shift);
+    const int team = local >> p_.warp_shift, row = local - (team << p_.warp_shift);
     if (column >= mm_.n) return;
-    const auto store = [&](int row, float value) {
-      u8* start = mm_.out + group * mm_.out_group_stride + row * mm_.out_stride;
-      reinterpret_cast<u16*>(start)[column] = pack_pair(mm_.out_dtype, value, 0);
-    };
-    if (by_token()) {
-      if (thread_index() >= columns) return;
-      float sum = 0;
-      for (int slot = 0; slot < count; ++slot) {
-        if (shared_.slot_groups[slot << p_.split_shift] >= 0) sum += shared_.row_weights[slot] * total(slot, slot, local);
-      }
-      store(block_y(), sum);
-      return;
-    }
-    const int team = local >> (p_.warp_columns == 32 ? 5 : 4), row = local & (p_.warp_columns - 1);
-    for (int token = thread_index() / columns; token < count; token += kStreamThreads / columns) {
+#pragma unroll 1
+    for (int token = thread_index() >> p_.block_shift; token < count; token += kStreamThreads >> p_.block_shift) {
       float value = total(team, token, row);
-      if (!kIsGemm && p_.second) {
-        value *= shared_.row_weights[token];
-      } else if (!kIsGemm) {
-        value = activate(mm_.activation, value) * (gated() ? total(team, token, row + 16) : 1) * smooth;
-      }
-      store(result_row(first + token), value);
+      if (kRole == kDown) value *= shared_.row_weights[token];
+      if (kRole == kUp) value = activate(mm_.activation, value) * (gated() ? total(team, token, row + 16) : 1) * smooth;
+      store(group, result_row(first + token), column, value);
     }
+  }
+
+  // Eight adjacent lanes take the slots of one column, and add them in a fixed tree.
+  ITFS_DEVICE void sum_slots(int count) const {
+    const int slot = thread_index() % kStreamWarps, local = thread_index() / kStreamWarps;
+    const int column = (block_x() << p_.block_shift) + local;
+    const bool writes = local >> p_.block_shift == 0 && column < mm_.n;
+    const bool live = writes && slot < count && shared_.slot_groups[slot << p_.split_shift] >= 0;
+    float sum = live ? shared_.row_weights[slot] * total(slot, slot, local) : 0;
+#pragma unroll
+    for (int mask = 1; mask < kStreamWarps; mask *= 2) sum += as_float(read_xor_lane(as_bits(sum), mask));
+    if (writes && slot == 0) store(0, block_y(), column, sum);
   }
 
   const Stream& p_;
   const Matmul& mm_;
   StreamShared& shared_;
+  const int warp_, team_;
 };
 
-template <bool kFine> ITFS_DEVICE void stream(const Stream& p) {
+template <StreamRole kRole, int kRows, bool kFine> ITFS_DEVICE void stream(const Stream& p) {
   ITFS_BLOCK_SHARED StreamShared shared;
-  StreamBlock<kFine>(p, shared).run();
+  if constexpr (kQuantized || !kFine) StreamBlock<kRole, kRows, kFine>(p, shared).run();
 }
 
 }  // namespace itfs
+
+#define ITFS_STREAM_KERNEL(name, role, rows, fine) \
+  ITFS_KERNEL(name, Stream, kStreamThreads, 2) { stream<role, rows, fine>(p); }

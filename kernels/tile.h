@@ -42,10 +42,10 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
   set_up(block);
   const int warp = warp_index();
   if (warp < 4) {
-    shrink_registers<40>();
+    shrink_registers<56>();
     produce(block);
   } else {
-    grow_registers<232>();
+    grow_registers<224>();
     wait_for_previous_kernel();
     let_next_kernel_start();
     TileConsumer<decltype(block)>(block, warp - 4).run();

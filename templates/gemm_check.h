@@ -32,6 +32,11 @@ inline int check_memory(const itfs_gemm_args& a, i64) {
   ITFS_REQUIRE(a.out && is_aligned(a.out) && a.out_group_stride % 8 == 0 &&
                    (a.m == 1 || (a.out_stride % 8 == 0 && a.out_stride >= a.n)),
                "the rows of out must be 16-byte aligned and must not overlap");
+  ITFS_REQUIRE(a.b_stride >= 0 && a.b_stride < i64(1) << 32, "b_stride must be under 4 GiB");
+  const int blocks = (a.k - 1) / kScaleBlock, batches = is_one_of(a.layout, kBatched, kMasked) ? a.groups - 1 : 0;
+  ITFS_TRY(check_span("a_scale", batches * a.a_scale_group_stride + (a.m - 1) * a.a_scale_stride + blocks * a.a_scale_block_stride));
+  ITFS_TRY(check_span("b_scale", (a.groups - 1) * a.b_scale_group_stride + (a.n - 1) / kScaleBlock * a.b_scale_stride +
+                                     blocks * a.b_scale_block_stride));
   ITFS_REQUIRE(a.layout == kBatched || a.selector, "selector must not be NULL in this layout");
   return 0;
 }

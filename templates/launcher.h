@@ -37,6 +37,12 @@ inline bool is_aligned(const void* pointer, int bytes = 16) { return reinterpret
 
 template <class... Others> bool is_one_of(int value, Others... others) { return ((value == int(others)) || ...); }
 
+// Scales alone are indexed in 32 bits, which keeps the mainloops short. 2^31 of them cover 256 GiB.
+inline int check_span(const char* name, i64 last_index) {
+  ITFS_REQUIRE(last_index < i64(1) << 31, "the elements of %s must lie within 8 GiB", name);
+  return 0;
+}
+
 // Copies the caller's struct, which may be of another age. Fields that only a newer caller
 // knows must be zero, which means "as before".
 template <class Args> int read_arguments(const Args* given, Args& args) {

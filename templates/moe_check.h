@@ -66,6 +66,7 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
                "the rows of output must be 16-byte aligned and must not overlap");
   ITFS_REQUIRE(a.w1 && a.w2 && is_aligned(a.w1) && is_aligned(a.w2), "w1 and w2 must be 16-byte aligned");
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
+  ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride + (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
   ITFS_REQUIRE(a.topk_ids && a.topk_weight, "topk_ids and topk_weight must not be NULL");
   ITFS_REQUIRE(a.workspace && is_aligned(a.workspace) && a.workspace_bytes >= workspace_bytes,
                "workspace must be 16-byte aligned and hold %lld bytes, got %lld", workspace_bytes, i64(a.workspace_bytes));

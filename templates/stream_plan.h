@@ -4,62 +4,83 @@
 
 namespace itfs {
 
-static Kernel stream_kernel{"itfs_stream"}, fine_stream_kernel{"itfs_stream_fine"};
-
 struct StreamPlan {
-  StreamRows rows;
+  StreamRole role;
+  int rows;  // that a block takes at a time
   int split_shift, warp_columns;
   int prefetch_rounds;  // a round is one batch of each warp
 };
 
-constexpr int kStreamBatchBytes = 256;  // of each row of weights
-
 inline int row_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kWeights)) / 8; }
 
+inline bool has_fine_scales(const Matmul& mm) {
+  return mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
+}
+
+// A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
+inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
+  const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 3, routing.tokens);
+  return most <= 8 ? 8 : most <= 16 ? 16 : 32;
+}
+
 // Divides K among more warps until the blocks fill the GPU and are short enough to leave no long tail.
-inline int preferred_split(const Matmul& mm, Load load, int processors, int warp_columns) {
-  const i64 teams = i64(load.groups) * ceil_div(mm.n, warp_columns);
+inline int preferred_split(const Matmul& mm, Load load, int processors, const StreamPlan& plan) {
+  const i64 teams = i64(load.groups) * ceil_div(mm.n, plan.warp_columns);
   // Narrower blocks read the activations more often.
   const i64 longest_block = 1024 * (128 + 32 * i64(load.rows));
   int shift = 0;
-  for (; shift < 3 && kStreamBatchBytes << shift < row_bytes(mm); ++shift) {
+  for (; shift < 3 && stream_batch_bytes(plan.rows, has_fine_scales(mm)) << shift < row_bytes(mm); ++shift) {
     const bool fills = (teams << shift) / kStreamWarps >= 2 * processors;
     if (fills && i64(row_bytes(mm)) * 32 * kStreamWarps >> shift <= longest_block) break;
   }
   return shift;
 }
 
-inline StreamPlan plan_stream(const Matmul& mm, StreamRows rows, int topk, Load load, int processors, Knobs& knobs) {
-  StreamPlan plan = {rows};
-  const int blocks_of_32 = (rows == kByToken ? ceil_div(load.groups, topk) : load.groups) * ceil_div(mm.n, 32);
-  plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
-  if (rows == kByToken) {
-    while (topk << (plan.split_shift + 1) <= kStreamWarps) ++plan.split_shift;
-  } else {
-    plan.split_shift = knobs.choose(preferred_split(mm, load, processors, plan.warp_columns), 4);
+inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& routing, Load load, int processors,
+                              Knobs& knobs) {
+  StreamPlan plan = {role, has_fine_scales(mm) ? 16 : 8};
+  if (role != kDownByToken && !has_fine_scales(mm)) {
+    plan.rows = knobs.choose_among(preferred_rows(role, routing, load), {8, 16, 32});
   }
-  plan.prefetch_rounds = knobs.choose_among(rows == kByGroup ? 2 : 0, {0, 1, 2, 4});
+  const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
+  plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
+  if (role == kDownByToken) {
+    while (routing.topk << (plan.split_shift + 1) <= kStreamWarps) ++plan.split_shift;
+  } else {
+    plan.split_shift = knobs.choose(preferred_split(mm, load, processors, plan), 4);
+  }
+  plan.prefetch_rounds = knobs.choose_among(role == kGemm ? 2 : 0, {0, 1, 2, 4});
   return plan;
 }
 
 inline int describe(const StreamPlan& plan, char* text, int size) {
-  return snprintf(text, size, "stream(split %d, columns %d, prefetch %d%s)", 1 << plan.split_shift, plan.warp_columns,
-                  plan.prefetch_rounds, plan.rows == kByToken ? ", sums slots" : "");
+  return snprintf(text, size, "stream(%d x %d, split %d, prefetch %d%s)", plan.rows, plan.warp_columns,
+                  1 << plan.split_shift, plan.prefetch_rounds, plan.role == kDownByToken ? ", sums slots" : "");
 }
 
-inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, bool second, const StreamPlan& plan) {
-  Stream p = {mm, routing, plan.rows, second, plan.split_shift, plan.warp_columns};
+inline Kernel& stream_kernel(const StreamPlan& plan, bool fine) {
+  static Kernel kernels[][4] = {
+      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_32"}},
+      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_32"}, {"itfs_stream_up_fine"}},
+      {{"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_32"}, {"itfs_stream_down_fine"}},
+      {{"itfs_stream_down_by_token"}}};
+  return kernels[plan.role][fine ? 3 : plan.rows / 16];
+}
+
+inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan) {
+  const bool by_token = plan.role == kDownByToken, fine = has_fine_scales(mm);
+  const int pairs = routing.tokens * routing.topk;
+  const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
+  Stream p = {mm, routing, pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
+              __builtin_ctz(block_columns)};
   // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
-  const int round = kStreamBatchBytes << plan.split_shift;
-  p.prefetch_from = plan.rows == kByGroup ? 0 : round;
+  const int round = stream_batch_bytes(plan.rows, fine) << plan.split_shift;
+  p.prefetch_from = plan.role == kGemm ? 0 : round;
   p.prefetch_bytes = greater(lesser(plan.prefetch_rounds * round, row_bytes(mm) - p.prefetch_from), 0);
 
-  const int teams = plan.rows == kByToken ? 1 : kStreamWarps >> plan.split_shift;
-  const int heights[] = {routing.global_experts, routing.tokens * routing.topk, routing.tokens, mm.groups.count};
-  const bool fine = mm.block_scales.values.data && 1 << mm.block_scales.column_shift < kScaleBlock;
-  return gpu.launch(fine ? fine_stream_kernel : stream_kernel,
-                    overlapping(ceil_div(mm.n, teams * plan.warp_columns), heights[plan.rows], kStreamWarps * kLanes), &p,
-                    sizeof p);
+  const int height = plan.role == kGemm ? mm.groups.count : by_token ? routing.tokens : lesser(pairs, routing.global_experts);
+  return gpu.launch(stream_kernel(plan, fine), overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes),
+                    &p, sizeof p);
 }
 
 }  // namespace itfs
