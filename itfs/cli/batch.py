@@ -31,11 +31,14 @@ def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Pat
         click.echo(f"{len(libraries)} of {len(wanted)} libraries are in the cache.")
     elif libraries or not failures:
         contents = {_role(config): content for config, content in libraries.items()}
+        for role, content in sorted(contents.items()):
+            note = "  (unchanged)" if _already_there(earlier, role, content.build_id) else ""
+            click.echo(f"  {role:28} {len(content.data) / 1e3:7,.0f} kB{note}")
         contents[manifest.HEADER] = writer.Content(render.header().encode())
         if tuning:
             contents[manifest.TUNING] = writer.Content(tuning.read_bytes())
         bundle = writer.add(folder, contents)
-        _report(bundle, earlier, sorted(map(_role, libraries)))
+        click.echo(f"Libraries in {bundle.folder}: {len(bundle.libraries)}. Set ITFS_BUNDLE to that folder.")
         if stale := sum(not _applies(bundle, key, entry) for key, entry in tuned.items()):
             click.echo(
                 f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True
@@ -66,19 +69,16 @@ def _build_each(
 
 
 def _library(config: Config, earlier: manifest.Manifest | None) -> writer.Content:
-    launcher, role = Launcher.of(config), _role(config)
-    if earlier and role in earlier.entries and earlier.entries[role].build_id == launcher.build_id:
+    launcher = Launcher.of(config)
+    path = _already_there(earlier, _role(config), launcher.build_id) or launcher.build()
+    return writer.Content(path.read_bytes(), launcher.build_id)
+
+
+def _already_there(bundle: manifest.Manifest | None, role: str, build_id: str) -> Path | None:
+    if bundle and role in bundle.entries and bundle.entries[role].build_id == build_id:
         with suppress(Error):  # a missing or damaged file is built again
-            return writer.Content(earlier.checked_path(role).read_bytes(), launcher.build_id)
-    return writer.Content(launcher.build().read_bytes(), launcher.build_id)
-
-
-def _report(bundle: manifest.Manifest, earlier: manifest.Manifest | None, roles: Sequence[str]) -> None:
-    for role in roles:
-        entry = bundle.entries[role]
-        note = "  (unchanged)" if earlier and earlier.entries.get(role) == entry else ""
-        click.echo(f"  {entry.path:32} {bundle.checked_path(role).stat().st_size / 1e3:7,.0f} kB{note}")
-    click.echo(f"Libraries in {bundle.folder}: {len(bundle.libraries)}. Set ITFS_BUNDLE to that folder.")
+            return bundle.checked_path(role)
+    return None
 
 
 def _applies(bundle: manifest.Manifest, key: tuning_file.Key, tuned: tuning_file.Entry) -> bool:

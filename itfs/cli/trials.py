@@ -76,7 +76,8 @@ def run_moe(case: Case) -> tuple[float, float, str]:
     want = reference.moe(**sample)
     problem, choice = seen[0]
     error = reference.worst_row_error(got[rows], want)
-    return error, reference.moe_bound(sample, want), problem.plan(choice).description
+    kernels = f"moe_{problem.weights}: {problem.plan(choice).description}"
+    return error, reference.moe_bound(sample, want), kernels
 
 
 def microseconds(case: Case) -> float:

@@ -1,0 +1,75 @@
+"""The commands that run kernels."""
+
+import re
+
+from click.testing import CliRunner
+
+import itfs as package
+from itfs import tuning_file
+from itfs.bundle import manifest, writer
+from itfs.cli import main
+from tests.cli.processes import INPUTS, itfs
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def verdicts(output):
+    return re.findall(r"^ +(\d+) +[\d,.]+ +[\d.]+% +[\d.]+%  (ok|FAIL) +\S", output, re.MULTILINE)
+
+
+def test_the_demo_checks_and_times_a_layer():
+    output = invoke("demo")
+    assert verdicts(output)[:3] == [("1", "ok"), ("8", "ok"), ("64", "ok")]
+    assert "Every result matches" in output
+
+
+def test_bench_runs_one_rank_s_share_in_each_mode(device):
+    split = ("--tp", 2, "--ep", 5, "--quant", "bf16,fp8_input")
+    output = invoke("bench", "--model", INPUTS, *split, "--tokens", "1,70", "--device", device)
+    assert "12 experts (3 on each of 2 ranks, 2 on each of 3), top 2, hidden 256, intermediate 128" in output
+    assert verdicts(output) == [("1", "ok"), ("70", "ok")] * 3
+
+
+def test_bench_fails_on_a_wrong_result(monkeypatch):
+    right = package.asm_moe
+    monkeypatch.setattr(package, "asm_moe", lambda **case: right(**case) * 1.2)
+    assert verdicts(invoke("bench", "--model", INPUTS, "--tokens", 4, status=1)) == [("4", "FAIL")]
+
+
+def test_bench_refuses_a_layer_that_cannot_fit(tmp_path):
+    sizes = '"num_experts": 1024, "moe_k": 1, "hidden_size": 65536, "intermediate_size": 65536'
+    (tmp_path / "config.json").write_text(f'{{{sizes}, "dtype": "float16"}}')
+    assert "Split it with --tp or --ep" in invoke("bench", "--model", tmp_path, status=2)
+
+
+def test_tune_writes_a_file_that_fits_the_model_s_bundle(tmp_path, device):
+    tuned, model = tmp_path / "tuned.json", ("--model", INPUTS)
+    itfs("tune", *model, "--max-tokens", 3, "--device", device, "-o", tuned)
+    keys = list(tuning_file.read(tuned))
+    assert sorted(key.problem.split()[0] for key in keys) == ["tokens<=1", "tokens<=2", "tokens<=4"]
+    assert "Warning" not in itfs(
+        "build", *model, "--arch", keys[0].arch, "--tuning", tuned, "-o", tmp_path / "b"
+    )
+
+
+def test_verify_runs_each_library_and_catches_one_that_computes_wrongly(tmp_path):
+    itfs("build", "--config", "moe_fp8,gemm_fp8,sorting", "--arch", "cpu", "-o", tmp_path)
+    wrong = manifest.read(tmp_path).checked_path("cpu/moe_fp8").read_bytes()
+    writer.add(tmp_path, {"cpu/moe_int8": writer.Content(wrong)})
+    output = itfs("verify", tmp_path, status=1)
+    assert re.search(r"ok +cpu/moe_fp8.so .* worst row error", output)
+    assert re.search(r"ok +cpu/gemm_fp8.so .* worst row error", output)
+    assert re.search(r"ok +cpu/sorting.so .* exact", output)
+    assert re.search(r"FAIL +cpu/moe_int8.so", output)
+
+
+def test_info_says_what_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "absent++")
+    monkeypatch.setenv("ITFS_BUNDLE", str(tmp_path))
+    output = invoke("info")
+    assert "absent++ was not found" in output
+    assert f"{tmp_path} is not a bundle" in output
