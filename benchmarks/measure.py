@@ -57,6 +57,8 @@ def measure(machine: Machine, cell: Cell, row: Row) -> Row:
     try:
         _fill(machine, case, row)
     except Exception as error:
+        if not math.isnan(row.first_s) and math.isnan(row.us):
+            raise  # a capture that failed half-way leaves torch's state in doubt
         place = traceback.extract_tb(error.__traceback__)[-1]
         row.status = "failed"
         row.note = " ".join(f"{os.path.basename(place.filename)}:{place.lineno}: {error!r}".split())[:400]
