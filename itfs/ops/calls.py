@@ -1,23 +1,16 @@
-"""From a checked problem to a prepared call, which is cached under its arguments' signature."""
+"""From a checked problem to a call that is ready to launch, with the tactic that is chosen for it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from itfs import abi
 from itfs.ops import choices
 from itfs.ops.problem import Choice, Problem
 from itfs.runtime import devices
 from itfs.runtime.library import Library
-
-MAX_CACHED_CALLS = 4096
-
-Prepared = TypeVar("Prepared")
 
 # Picks a problem's tactic. It is part of every cache key, so replacing it affects no other thread.
 chooser: ContextVar[Callable[[Problem], Choice]] = ContextVar("chooser", default=choices.lookup)
@@ -32,6 +25,7 @@ class Call:
     struct_size: int
     stream: Callable[[], int]
     sizes: bytes
+    on_cpu_target: bool
 
     def launch(self, *addresses: int) -> None:
         packed = self.pack(self.struct_size, self.stream(), *addresses) + self.sizes
@@ -47,25 +41,8 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
         struct.size,
         devices.stream_getter(problem.device),
         problem.pack_sizes(choice, **more_sizes),
+        devices.arch_of(problem.device) == "cpu",
     )
-
-
-def lookup(
-    cache: dict[Any, Prepared], tensors: Iterable[Any], *options: object
-) -> tuple[object, Prepared | None]:
-    """The arguments' signature, and the call that is cached under it, if there is one.
-
-    A signature holds all that the checks look at, but addresses, so equal ones pass or fail together.
-    Arguments that aren't tensors or can't be hashed have none, and are left to the checks.
-    """
-    try:
-        described = [
-            None if t is None else (type(t), t.dtype, t.device, t.shape, t.stride()) for t in tensors
-        ]
-        key = (chooser.get(), torch.get_num_threads(), options, *described)
-        return key, cache.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        return None, None
 
 
 def need_grad(*tensors: object) -> bool:
@@ -73,18 +50,6 @@ def need_grad(*tensors: object) -> bool:
         if getattr(tensor, "requires_grad", False):
             return True
     return False
-
-
-def addresses(tensors: Iterable[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def remember(cache: dict[Any, Prepared], key: object, prepared: Prepared) -> Prepared:
-    if len(cache) >= MAX_CACHED_CALLS:
-        cache.clear()  # needs no lock and no bookkeeping on a hit, unlike dropping the oldest
-    if key is not None:
-        cache[key] = prepared
-    return prepared
 
 
 @contextmanager
@@ -114,3 +79,15 @@ def recorded() -> Iterator[list[tuple[Problem, Choice]]]:
 
     with choosing(record):
         yield seen
+
+
+def lookup(cache: dict[object, bool], tensors: Iterable[Any], *options: object) -> tuple[object, bool]:
+    described = [None if t is None else (type(t), t.dtype, t.device, t.shape, t.stride()) for t in tensors]
+    key = (chooser.get(), options, *described)
+    return key, key in cache
+
+
+def remember(cache: dict[object, bool], key: object, accepted: bool) -> None:
+    if len(cache) >= 4096:
+        cache.clear()
+    cache[key] = accepted

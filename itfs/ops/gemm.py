@@ -9,14 +9,13 @@ from torch.compiler import is_dynamo_compiling
 
 from itfs.abi import Dtype, Layout
 from itfs.ops import calls, checks
-from itfs.ops.gemm_checks import SELECTORS, mm_problem, scaled_problem
+from itfs.ops.cache import CallCache
+from itfs.ops.gemm_checks import mm_problem, scaled_problem
 from itfs.ops.problem import Problem
-from itfs.runtime.library import call_cache
 
 Scaled = tuple[Tensor, Tensor]  # FP8 values and their float32 scales
 
-_BATCHED = Layout.BATCHED  # looking up an enum's member is slow
-_prepared_calls = call_cache()
+_BATCHED, _CONTIGUOUS, _MASKED, _OFFSETS = Layout  # looking up an enum's member is slow
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +25,11 @@ class _Prepared:
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
     has_rows: bool
-    names: tuple[str, ...]  # what the caller knows a, b and out as
+    a_name: str  # as the caller knows it
+    b_name: str
+
+
+_cache: CallCache[_Prepared] = CallCache()
 
 
 def fp8_gemm(lhs: Scaled, rhs: Scaled, out: Tensor | None = None) -> Tensor:
@@ -66,12 +69,13 @@ def fp8_grouped_gemm(
         return torch_ops.fp8_grouped_gemm(
             lhs, rhs, out, m_indices=m_indices, masked_m=masked_m, offsets=offsets, expected_m=expected_m
         )
-    selectors = zip(SELECTORS, (m_indices, masked_m, offsets), strict=True)
-    given = [pair for pair in selectors if pair[1] is not None]
-    if len(given) != 1:
-        got = " and ".join(SELECTORS[layout] for layout, _ in given) or "none"
-        raise ValueError(f"Exactly one of m_indices, masked_m and offsets must be given, got {got}.")
-    return _scaled_gemm(operands, out, *given[0], expected_m)
+    if (m_indices is None) + (masked_m is None) + (offsets is None) != 2:
+        raise ValueError("Exactly one of m_indices, masked_m and offsets must be given.")
+    if m_indices is not None:
+        return _scaled_gemm(operands, out, _CONTIGUOUS, m_indices, expected_m)
+    if masked_m is not None:
+        return _scaled_gemm(operands, out, _MASKED, masked_m, expected_m)
+    return _scaled_gemm(operands, out, _OFFSETS, offsets, expected_m)
 
 
 def mm_fp8(
@@ -91,11 +95,11 @@ def mm_fp8(
             raise TypeError("out was given twice: a tensor in out_dtype's place is taken as out.")
         return mm_fp8(a, b, alpha, out=out_dtype)
     number, scale = (alpha, None) if isinstance(alpha, (int, float)) else (None, alpha)
-    shuffled = getattr(b, "is_shuffled", False)
-    key, prepared = calls.lookup(_prepared_calls, (a, b, scale, out), number, out_dtype, shuffled)
+    tensors = (a, b, scale, out)
+    key, prepared = _cache.find(tensors, number, out_dtype, getattr(b, "is_shuffled", False))
     if prepared is None:
         problem = mm_problem(a, b, alpha, out_dtype, out)
-        prepared = calls.remember(_prepared_calls, key, _prepare(problem, "a", "b"))
+        prepared = _cache.add(key, tensors, _prepare(problem, "a", "b"))
     return _launch(prepared, a, 0, b, 0, 0 if scale is None else scale.data_ptr(), 0, out)
 
 
@@ -110,11 +114,11 @@ def _scaled_gemm(
     operands: tuple[Tensor, ...], out: Tensor | None, layout: Layout, selector: Tensor | None, expected_m: Any
 ) -> Tensor:
     a, a_scale, b, b_scale = operands
-    tensors, shuffled = (a, a_scale, b, b_scale, selector, out), getattr(b, "is_shuffled", False)
-    key, prepared = calls.lookup(_prepared_calls, tensors, layout, expected_m, type(expected_m), shuffled)
+    tensors, shuffled = (a, b, a_scale, b_scale, selector, out), getattr(b, "is_shuffled", False)
+    key, prepared = _cache.find(tensors, layout, expected_m, type(expected_m), shuffled)
     if prepared is None:
         problem = scaled_problem(operands, out, layout, selector, expected_m)
-        prepared = calls.remember(_prepared_calls, key, _prepare(problem, "lhs[0]", "rhs[0]"))
+        prepared = _cache.add(key, tensors, _prepare(problem, "lhs[0]", "rhs[0]"))
     selector_at = 0 if selector is None else selector.data_ptr()
     return _launch(prepared, a, a_scale.data_ptr(), b, b_scale.data_ptr(), 0, selector_at, out)
 
@@ -126,7 +130,8 @@ def _prepare(problem: Problem, a_name: str, b_name: str) -> _Prepared:
         out_shape=(*problem.arguments["a"].shape[:-1], problem.sizes["n"]),
         out_dtype=torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16,
         has_rows=problem.sizes["m"] > 0,
-        names=(a_name, b_name, "out"),
+        a_name=a_name,
+        b_name=b_name,
     )
 
 
@@ -144,7 +149,9 @@ def _launch(
         out = torch.empty(*prepared.out_shape, dtype=prepared.out_dtype, device=prepared.device)
     a_at, b_at, out_at = a.data_ptr(), b.data_ptr(), out.data_ptr()
     if (a_at | b_at | out_at) % checks.ALIGNMENT:
-        checks.aligned(**dict(zip(prepared.names, (a, b, out), strict=True)))
+        checks.aligned(**{prepared.a_name: a, "out": out})
+        if not prepared.call.on_cpu_target:  # there, weights may lie anywhere in a mapped checkpoint
+            checks.aligned(**{prepared.b_name: b})
     if prepared.has_rows:
         prepared.call.launch(a_at, a_scale_at, b_at, b_scale_at, alpha_at, selector_at, out_at)
     return out

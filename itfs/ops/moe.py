@@ -11,11 +11,8 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from itfs.ops import calls, checks, routing, sorting
+from itfs.ops.cache import CallCache
 from itfs.ops.moe_checks import Arguments, moe_problem, output_dtype
-from itfs.runtime import devices
-from itfs.runtime.library import call_cache
-
-_prepared_calls = call_cache()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +25,10 @@ class _Prepared:
     input_bytes: int
     output_bytes: int
     has_8_bit_input: bool
-    reads_mask: bool
     sorts: bool
+
+
+_cache: CallCache[_Prepared] = CallCache()
 
 
 def asm_moe(
@@ -80,19 +79,18 @@ def asm_moe(
         fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, expert_mask, a8_scale, w1_bias, w2_bias,
         a8, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
     )  # fmt: skip
-    key, prepared = calls.lookup(
-        _prepared_calls,
+    key, prepared = _cache.find(
         tensors,
         a16,
         batch_invariant,
         activation,
         type(activation),  # members of two integer enums can be equal
-        tuple(block_shape) if isinstance(block_shape, list) else block_shape,
+        tuple(block_shape) if type(block_shape) is list else block_shape,
         getattr(w1, "is_shuffled", False),
         getattr(w2, "is_shuffled", False),
     )
     if prepared is None:
-        prepared = calls.remember(_prepared_calls, key, _prepare(locals()))
+        prepared = _cache.add(key, tensors, _prepare(locals()))
 
     if output is None:
         if prepared.output_is_like_input:
@@ -108,11 +106,16 @@ def asm_moe(
         _check_apart(prepared, workspace_at, x_at, output_at)
     smooth_at = 0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr()
     if (x_at | w1_at | w2_at | smooth_at | output_at | workspace_at) % checks.ALIGNMENT:
-        checks.aligned(hidden_states=hidden_states, w1=w1, w2=w2, fc1_smooth_scale=fc1_smooth_scale)
-        checks.aligned(output=output, workspace=workspace)
-    if expert_mask is not None and prepared.reads_mask:
+        checks.aligned(hidden_states=hidden_states, output=output, workspace=workspace)
+        checks.aligned(fc1_smooth_scale=fc1_smooth_scale)
+        if not prepared.call.on_cpu_target:  # there, weights may lie anywhere in a mapped checkpoint
+            checks.aligned(w1=w1, w2=w2)
+    if expert_mask is not None and prepared.call.on_cpu_target:
         routing.check_mask_values(expert_mask, w1.shape[0])
 
+    if prepared.sorts:
+        buffers = (sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
+        sorting.sort_into(buffers, topk_ids, topk_weight, _global_experts(w1, expert_mask), expert_mask)
     if prepared.output_bytes:
         prepared.call.launch(
             x_at,
@@ -132,9 +135,6 @@ def asm_moe(
             0 if w1_bias is None else w1_bias.data_ptr(),
             0 if w2_bias is None else w2_bias.data_ptr(),
         )
-    if prepared.sorts:
-        buffers = (sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
-        sorting.sort_into(buffers, topk_ids, topk_weight, _global_experts(w1, expert_mask), expert_mask)
     return output
 
 
@@ -171,7 +171,6 @@ def _prepare(scope: Arguments) -> _Prepared:
         input_bytes=checks.span_bytes(x),
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
         has_8_bit_input=x.dtype in checks.BYTES,
-        reads_mask=devices.arch_of(problem.device) == "cpu",
         sorts=any(buffer is not None for buffer in buffers),
     )
 

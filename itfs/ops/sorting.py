@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from itfs.ops import calls, checks, routing
+from itfs.ops.cache import CallCache
 from itfs.ops.problem import DEFAULT, Problem
-from itfs.runtime import devices
-from itfs.runtime.library import call_cache
 
 BLOCK_SIZE = 32
 MAX_BLOCK_SIZE = 1024
@@ -20,7 +19,7 @@ BUFFERS = {
     "num_valid_ids": torch.int32,
 }
 
-_prepared_calls = call_cache()
+_cache: CallCache[calls.Call] = CallCache()
 
 
 def moe_sorting(
@@ -54,18 +53,18 @@ def sort_into(
     inputs = (topk_ids, topk_weight, expert_mask)
     counts = 2 if buffers[-1] is None else min(2, buffers[-1].numel())
     options = (num_experts, type(num_experts), block_size, type(block_size), counts)
-    key, call = calls.lookup(_prepared_calls, inputs, *options)
+    key, call = _cache.find(inputs, *options)
     if call is None:
         problem = _problem(topk_ids, topk_weight, num_experts, expert_mask, block_size, counts)
-        call = calls.remember(_prepared_calls, key, calls.prepare(problem, DEFAULT))
-    if expert_mask is not None and devices.arch_of(expert_mask.device) == "cpu":
+        call = _cache.add(key, inputs, calls.prepare(problem, DEFAULT))
+    if expert_mask is not None and call.on_cpu_target:
         routing.check_mask_values(expert_mask)
     lengths = _lengths(topk_ids, num_experts, block_size)
     filled = tuple(
         topk_ids.new_empty(length, dtype=dtype) if buffer is None else buffer
         for buffer, length, dtype in zip(buffers, (*lengths, 2), BUFFERS.values(), strict=True)
     )
-    call.launch(*calls.addresses((*inputs, *filled)))
+    call.launch(*(0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *filled)))
     return filled
 
 

@@ -1,0 +1,68 @@
+"""The docs say what the code does. `python -m tests.ops.test_docs` rewrites the table in docs/modes.md."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import itfs
+from itfs.abi import Mainloop
+from itfs.catalogue import TARGETS, Config
+from itfs.ops.cases import MODES, moe_case
+from itfs.ops.moe_checks import moe_problem
+from itfs.runtime.library import find
+
+DOCS = Path(__file__).parents[2] / "docs"
+TABLE = re.compile(r"^\| Mode .*\n(\|.*\n)*", re.MULTILINE)
+FEW_TOKENS, MANY_TOKENS, PROCESSORS = 1, 4096, 132
+
+
+def arguments_of(mode):
+    scales = f"{mode.scales[0]} x {mode.scales[1]}" if isinstance(mode.scales, tuple) else mode.scales
+    words = [mode.weights if mode.multiple == 8 else f"{mode.weights} by {scales}"]
+    options = {"smooth scales": mode.smooth, "`a16`": mode.a16, "8-bit input": mode.input}
+    options["`per_tensor_quant_scale`"] = mode.fixed_scale
+    return ", ".join(words + [name for name, used in options.items() if used])
+
+
+def mainloops(problem, arch):
+    library, names = find(Config("moe", problem.weights, arch)), []
+    for tokens in (FEW_TOKENS, MANY_TOKENS):
+        sized = dataclasses.replace(problem, sizes={**problem.sizes, "tokens": tokens})
+        tactic = library.plan(sized.outline(), PROCESSORS).tactic
+        names.append("yes" if arch == "cpu" else Mainloop(tactic & 0xFF).name.lower())
+    return " / ".join(dict.fromkeys(names))
+
+
+def modes_table():
+    problems = [moe_problem(moe_case(name, experts=8, hidden=256, inter=256)) for name in MODES]
+    columns = {}  # targets that choose alike share a column
+    for arch in TARGETS:
+        columns.setdefault(tuple(mainloops(problem, arch) for problem in problems), []).append(arch)
+    rows = [["Mode", "Weights and options", *(", ".join(archs) for archs in columns.values())]]
+    rows.append(["---"] * len(rows[0]))
+    for (name, mode), *cells in zip(MODES.items(), *columns, strict=True):
+        rows.append([f"`{name}`", arguments_of(mode), *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_table_of_modes_is_what_the_libraries_plan():
+    assert TABLE.search((DOCS / "modes.md").read_text())[0] == modes_table()
+
+
+def test_the_example_runs():
+    (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / "api.md").read_text(), re.DOTALL)
+    exec(example, {})
+
+
+def test_the_signatures_are_the_real_ones():
+    found = re.findall(r"^itfs\.(\w+)\((.*?)\)", (DOCS / "api.md").read_text(), re.DOTALL | re.MULTILINE)
+    assert len(found) == 6
+    for name, parameters in found:
+        documented = [word.partition("=")[0].strip() for word in parameters.replace("*,", "").split(",")]
+        assert documented == list(inspect.signature(getattr(itfs, name)).parameters)
+
+
+if __name__ == "__main__":
+    page = DOCS / "modes.md"
+    page.write_text(TABLE.sub(modes_table(), page.read_text()))

@@ -1,0 +1,281 @@
+"""autotune and the tuning file. On the CPU, which has one tactic, a stand-in library offers more."""
+
+import json
+import struct
+import warnings
+
+import pytest
+import torch
+
+import itfs
+from itfs import abi, tuning_file
+from itfs.catalogue import Config
+from itfs.ops import calls, choices, problem, reference, tuner
+from itfs.ops.cases import GEMM_LAYOUTS, gemm_case, mm_case, moe_case
+from itfs.ops.problem import DEFAULT, Choice
+from itfs.ops.trial import Trial
+from itfs.runtime import memo
+from itfs.runtime.library import find
+from tests.ops import exact
+from tests.ops.judge import assert_close, assert_exact, assert_moe, assert_same_bits
+from tests.ops.test_gemm import gemm, live_rows
+from tests.targets import put
+
+USUAL, SLOW, FAST, FASTEST_BUT_WRONG = 1, 2, 3, 4
+MICROSECONDS = {0: 20, SLOW: 30, FAST: 10, FASTEST_BUT_WRONG: 1}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Tactic 0x4 gave a wrong result")
+
+
+class StandIn:
+    """The CPU's library with four tactics. FAST can't serve 15 tokens; the wrong one does nothing."""
+
+    def __init__(self, config):
+        self._real = find(Config(config.op, config.weights, config.arch))
+        self._struct, self.build_id = abi.STRUCTS[config.op], self._real.build_id
+
+    def tactics(self, packed):
+        return [USUAL, SLOW, FAST, FASTEST_BUT_WRONG]
+
+    def plan(self, packed):
+        tactic, plain = self._split(packed)
+        tokens = struct.unpack_from("i", packed, self._struct.address_packer.size + 8 * 8 + 4)[0]
+        if (tactic, tokens) == (FAST, 15):
+            raise ValueError("FAST can't serve this")
+        return self._real.plan(plain)
+
+    def launch(self, packed):
+        tactic, plain = self._split(packed)
+        return 0 if tactic == FASTEST_BUT_WRONG else self._real.launch(plain)
+
+    def _split(self, packed):
+        at = self._struct.address_packer.size
+        return struct.unpack_from("q", packed, at)[0], packed[:at] + bytes(8) + packed[at + 8 :]
+
+
+@pytest.fixture(autouse=True)
+def nothing_tuned():
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(problem, "find", StandIn)
+    monkeypatch.setattr(Trial, "microseconds", lambda _, c, repeats: MICROSECONDS[c.tactic] - c.fixed_n_k)
+
+
+@pytest.fixture
+def tuned_file(stand_in, tmp_path):
+    with itfs.autotune(tmp_path / "tuned.json"):
+        itfs.asm_moe(**moe_case())
+    forget()
+    return tmp_path / "tuned.json"
+
+
+def forget():
+    choices.tuned.clear()
+    memo.clear()
+
+
+def choice_for(case, function=itfs.asm_moe):
+    with calls.recorded() as seen:
+        function(**case)
+    return seen[0][1]
+
+
+def test_the_fastest_right_tactic_wins_and_lasts_for_its_bucket(stand_in):
+    assert choice_for(moe_case()) == DEFAULT
+    with pytest.warns(UserWarning, match="0x4 gave a wrong result"), itfs.autotune():
+        assert_moe(itfs.asm_moe(**moe_case()), moe_case())
+    got = {tokens: choice_for(moe_case(tokens=tokens)).tactic for tokens in (8, 9, 15, 16, 17)}
+    assert got == {8: 0, 9: FAST, 15: 0, 16: FAST, 17: 0}
+    assert choice_for(moe_case(inter=64)) == choice_for(moe_case("fp8")) == DEFAULT
+
+
+def test_a_call_that_was_prepared_before_tuning_takes_the_new_tactic(stand_in, monkeypatch):
+    itfs.asm_moe(**moe_case())
+    with itfs.autotune():
+        itfs.asm_moe(**moe_case())
+    launched = []
+    monkeypatch.setattr(StandIn, "launch", lambda self, packed: launched.append(self._split(packed)[0]))
+    itfs.asm_moe(**moe_case())
+    assert launched == [FAST]
+
+
+def test_a_warm_up_call_of_zeros_still_exposes_a_wrong_tactic(stand_in):
+    case = moe_case()
+    case["hidden_states"][:], case["topk_ids"][:] = 0, -1
+    with itfs.autotune():
+        assert choice_for(case).tactic == FAST
+
+
+def test_weights_that_are_not_loaded_are_not_tuned(stand_in):
+    case = moe_case()
+    case["w2"][:] = 0
+    with pytest.warns(UserWarning, match="only zeros"), itfs.autotune():
+        itfs.asm_moe(**case)
+    assert not choices.tuned
+
+
+def test_batch_invariant_calls_keep_the_default(stand_in):
+    with itfs.autotune():
+        itfs.asm_moe(**moe_case())
+        assert choice_for(moe_case() | {"batch_invariant": True}) == DEFAULT
+
+
+def test_the_search_stops_at_its_deadline(stand_in, monkeypatch):
+    monkeypatch.setattr(tuner, "SEARCH_SECONDS", -1)
+    with itfs.autotune():
+        assert choice_for(moe_case()) == DEFAULT
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_gemm_for_fixed_sizes_wins_if_it_can_be_built(stand_in, monkeypatch, compiles):
+    def library(config):
+        if config.fixed_n_k and not compiles:
+            raise itfs.Error("no compiler")
+        return StandIn(config)
+
+    monkeypatch.setattr(problem, "find", library)
+    monkeypatch.setattr(tuner, "_has_fixed_build", lambda problem: True)
+    with itfs.autotune():
+        itfs.fp8_gemm(**gemm_case(n=128))
+    assert choice_for(gemm_case(n=128), itfs.fp8_gemm) == Choice(FAST, fixed_n_k=compiles)
+    if compiles:
+        assert [entry.fixed_n_k for entry in choices.tuned.values()] == [(128, 256)]
+        compiles = False
+        with pytest.warns(UserWarning, match="no compiler"):
+            assert choice_for(gemm_case(n=128), itfs.fp8_gemm) == DEFAULT
+
+
+def test_a_cache_is_loaded_and_not_tuned_again(tuned_file, monkeypatch):
+    monkeypatch.setattr(tuner, "_tune", lambda problem: pytest.fail("tuned again"))
+    with itfs.autotune(cache=str(tuned_file)):
+        itfs.asm_moe(**moe_case())
+    assert choice_for(moe_case()).tactic == FAST
+
+
+def test_a_cache_keeps_what_others_wrote_meanwhile(tuned_file):
+    with itfs.autotune(tuned_file):
+        ((key, entry),) = tuning_file.read(tuned_file).items()
+        tuning_file.write(tuned_file, {key._replace(gpu="another GPU"): entry})
+        itfs.asm_moe(**moe_case(tokens=1))
+    assert sorted(key.gpu for key in tuning_file.read(tuned_file)) == ["another GPU", "cpu", "cpu"]
+
+
+def test_the_setting_names_a_file(tuned_file, monkeypatch):
+    monkeypatch.setenv("ITFS_TUNING_FILE", str(tuned_file))
+    assert choice_for(moe_case()).tactic == FAST
+
+
+def test_a_bundle_carries_a_file(tuned_file, monkeypatch):
+    monkeypatch.setattr(choices.bundle, "tuning_files", lambda: [tuned_file])
+    assert choice_for(moe_case()).tactic == FAST
+
+
+def edit_entry(**changes):
+    def edit(text):
+        document = json.loads(text)
+        document["entries"][0] |= changes
+        return json.dumps(document)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:50],
+        lambda text: "[]",
+        lambda text: '{"version": 1, "entries": [7]}',
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"tactic"', '"tictac"'),
+        edit_entry(build="0123456789abcdef"),
+        edit_entry(tactic="3"),
+        edit_entry(tactic=2**70),
+        edit_entry(op="gemm", weights="fp8", fixed_n_k=["1; rm x", 2]),
+    ],
+)
+def test_a_damaged_or_stale_file_is_ignored_with_a_warning(tuned_file, monkeypatch, damage):
+    tuned_file.write_text(damage(tuned_file.read_text()))
+    monkeypatch.setenv("ITFS_TUNING_FILE", str(tuned_file))
+    with pytest.warns(UserWarning, match="Ignoring"):
+        assert choice_for(moe_case()) == DEFAULT
+
+
+def test_a_file_that_is_no_tuning_file_is_not_lost(stand_in, tmp_path):
+    (tmp_path / "config.json").write_text('{"hidden_size": 8}')
+    with pytest.warns(UserWarning, match="Ignoring"), itfs.autotune(tmp_path / "config.json"):
+        itfs.asm_moe(**moe_case())
+    assert (tmp_path / "config.json.bak").read_text() == '{"hidden_size": 8}'
+    assert len(tuning_file.read(tmp_path / "config.json")) == 1
+
+
+def test_a_cache_that_cannot_be_saved_is_refused_before_tuning(tmp_path):
+    for cache in (tmp_path, tmp_path / "no folder" / "tuned.json", True):
+        with pytest.raises((ValueError, TypeError), match="cache"), itfs.autotune(cache):
+            pytest.fail("entered")
+
+
+@pytest.fixture
+def real_tactics(monkeypatch):
+    """Any warning, such as that of a wrong tactic, is a failure."""
+    monkeypatch.setattr(tuner, "_has_fixed_build", lambda problem: False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block_input", "int8_static"])
+def test_tuning_in_place_leaves_the_callers_tensors_alone(device, real_tactics, mode):
+    case = moe_case(mode, experts=4) | {"expert_mask": torch.arange(8) < 4}
+    given = put(case, device)
+    output = None if "a8_scale" in case else given["hidden_states"]
+    with itfs.autotune():
+        got = itfs.asm_moe(**given, output=output)
+    assert len(choices.tuned) == 1
+    assert_moe(got, case)
+    assert_same_bits(got, itfs.asm_moe(**put(case, device)))
+    for name, tensor in given.items():
+        if isinstance(tensor, torch.Tensor) and tensor is not output:
+            assert torch.equal(tensor.cpu().view(torch.uint8), case[name].view(torch.uint8)), name
+
+
+@pytest.mark.parametrize("layout", GEMM_LAYOUTS)
+def test_tuning_a_gemm(device, real_tactics, layout):
+    case = exact.gemm_case(layout, m=20, k=512)
+    with itfs.autotune():
+        got = gemm(**put(case, device)).cpu()
+    assert len(choices.tuned) == 1
+    assert_exact(got[live_rows(case)], exact.gemm_result(case)[live_rows(case)])
+
+
+def test_tuning_mm(device, real_tactics):
+    with itfs.autotune():
+        got = itfs.mm_fp8(**put(mm_case(), device))
+    assert len(choices.tuned) == 1
+    assert_close(got, reference.mm(**mm_case()), reference.BOUND_GEMM)
+
+
+@pytest.mark.gpu
+def test_a_gemm_for_fixed_sizes_is_exact():
+    case = exact.gemm_case("normal", m=20, n=264, k=1040)
+    want, case = exact.gemm_result(case).cuda(), put(case, "cuda")
+    with calls.recorded() as seen:
+        out = itfs.fp8_gemm(**case)
+    for tactic in seen[0][0].tactics():
+        with calls.forced(tactic, fixed_n_k=True):
+            assert_exact(itfs.fp8_gemm(**case, out=out.zero_()), want, f"tactic {tactic:#x}")
+
+
+@pytest.mark.gpu
+def test_nothing_is_tuned_during_capture():
+    case, graph = moe_case(), torch.cuda.CUDAGraph()
+    given = put(case, "cuda")
+    with pytest.warns(UserWarning, match="graph capture"), itfs.autotune(), torch.cuda.graph(graph):
+        got = itfs.asm_moe(**given)
+    graph.replay()
+    assert_moe(got, case)

@@ -1,0 +1,59 @@
+"""Where a test runs: a device, the architecture whose kernels it uses, and a forced mainloop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+import torch
+
+from itfs.abi import Mainloop
+from itfs.ops.problem import DEFAULT, Choice, Problem
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    arch: str | None = None  # None: the device's own
+    mainloop: Mainloop = Mainloop.AUTO
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.device == "cpu" and self.arch is not None
+
+    @property
+    def name(self) -> str:
+        return f"{self.arch or 'gpu'}-{self.mainloop.name.lower()}"
+
+    def put(self, value: Any) -> Any:
+        return put(value, self.device)
+
+    def serves(self, problem: Problem) -> bool:
+        problem.plan()  # a call that no mainloop serves is a failure, not a skip
+        try:
+            problem.plan(Choice(self.mainloop))
+        except ValueError:
+            return False
+        return True
+
+    def chooser(self) -> Callable[[Problem], Choice]:
+        """Forces the mainloop, and prints each plan, which pytest shows beside a failure."""
+
+        def choose(problem: Problem) -> Choice:
+            if not problem.sizes.get("tokens", problem.sizes.get("m")):
+                return DEFAULT
+            if not self.serves(problem):
+                pytest.skip(f"{self.mainloop.name} doesn't serve this call")
+            print(problem.plan(Choice(self.mainloop)))
+            return Choice(self.mainloop)
+
+        return choose
+
+
+def put(value: Any, device: torch.device | str) -> Any:
+    """A copy of a case on `device`. Cases are made on the CPU, so every target sees the same numbers."""
+    if isinstance(value, dict):
+        return {name: put(item, device) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(put(item, device) for item in value)
+    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
