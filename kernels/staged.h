@@ -10,7 +10,10 @@ namespace itfs {
 struct StagedSums {
   Unit units[kLanes * kStagedWeights / 4];
 
-  ITFS_DEVICE Unit& at(int token, int row) { return units[token * kStagedWeights / 4 + (row / 4 ^ token % 8)]; }
+  // Swizzled like the operands, with a pattern that repeats every 8 tokens.
+  ITFS_DEVICE Unit& at(u32 token, u32 row, int tokens_on = 0) {
+    return (units + token * (kStagedWeights / 4) + (row / 4 ^ token % 8))[tokens_on * (kStagedWeights / 4)];
+  }
 };
 
 union StagedShared {
@@ -64,9 +67,9 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
     if (Loop::first_token() == first_token) {
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
-        const int row = Loop::first_weight() + i / 16 * 16 + mma_sum_row(lane, i % 4);
-        const int token = i / 4 % 4 * kMmaTokens + mma_sum_token(lane, i % 4);
-        shared.at(token, row).words[row % 4] = as_bits(loop.sums[i / 16][i / 4 % 4][i % 4]);
+        const int weight_tile = i / 16, t = i / 4 % 4, j = i % 4;
+        const u32 row = Loop::first_weight() + weight_tile * 16 + mma_sum_row(lane, j);
+        shared.at(mma_sum_token(lane, j), row, t * kMmaTokens).words[row % 4] = as_bits(loop.sums[weight_tile][t][j]);
       }
     }
     sync_block();

@@ -17,8 +17,11 @@ constexpr int kRowUnits = 8;
 template <int kRows> struct SwizzledRows {
   Unit units[kRows * kRowUnits];
 
-  // Spreads the lanes that access memory together over the banks, on both vendors.
-  ITFS_DEVICE Unit& at(int row, int unit) { return units[row * kRowUnits + (unit ^ row % 2 * 5 ^ row / 2 % 4)]; }
+  // Spreads the lanes that access memory together over the banks, on both vendors. The pattern
+  // repeats every 8 rows, so a constant multiple of 8 in `rows_on` costs no register.
+  ITFS_DEVICE Unit& at(u32 row, u32 unit, int rows_on) {
+    return (units + row * kRowUnits + (unit ^ row % 2 * 5 ^ row / 2 % 4))[rows_on * kRowUnits];
+  }
 };
 
 struct StagedOperands {
@@ -32,18 +35,19 @@ template <int kRows, int kGrowth> class Courier {
   static constexpr int kLoads = kRows / kRowsAtOnce;
 
  public:
-  template <class StartOfRow> ITFS_DEVICE explicit Courier(StartOfRow start_of_row) {
+  // `source(i)` is the row in memory that is the tile's row i.
+  template <class Source> ITFS_DEVICE explicit Courier(Source source) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) from_[i] = start_of_row(row(i)) + chunk() * sizeof(Unit);
+    for (int i = 0; i < kLoads; ++i) sources_[i] = source(first_row() + i * kRowsAtOnce);
   }
 
   // Past the end of a row, `bytes_left` on, come zeros.
-  ITFS_DEVICE void load(i64 offset, int bytes_left) {
+  ITFS_DEVICE void load(const u8* step, i64 stride, int bytes_left) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) held_[i] = {};
     if (chunk() * int(sizeof(Unit)) >= bytes_left) return;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) held_[i] = *reinterpret_cast<const Unit*>(from_[i] + offset);
+    for (int i = 0; i < kLoads; ++i) held_[i] = reinterpret_cast<const Unit*>(step + sources_[i] * stride)[chunk()];
   }
 
   // `convert` makes a unit from 4 / kGrowth words.
@@ -51,15 +55,15 @@ template <int kRows, int kGrowth> class Courier {
 #pragma unroll
     for (int i = 0; i < kLoads * kGrowth; ++i) {
       const int load = i / kGrowth, part = i % kGrowth;
-      to.at(row(load), chunk() * kGrowth + part) = convert(held_[load].words + part * 4 / kGrowth);
+      to.at(first_row(), chunk() * kGrowth + part, load * kRowsAtOnce) = convert(held_[load].words + part * 4 / kGrowth);
     }
   }
 
  private:
   static ITFS_DEVICE int chunk() { return u32(thread_index()) % kChunks; }
-  static ITFS_DEVICE int row(int load) { return u32(thread_index()) / kChunks + load * kRowsAtOnce; }
+  static ITFS_DEVICE int first_row() { return u32(thread_index()) / kChunks; }
 
-  const u8* from_[kLoads];
+  u32 sources_[kLoads];
   Unit held_[kLoads];
 };
 
@@ -108,26 +112,27 @@ template <StagedMode kMode> class StagedLoop {
     const Matmul& mm = p.mm;
     const bool prepared = kIsGemm && mm.prepared;
     const auto x_row = [&](int i) { return greater(source_row(mm, tile, i), 0); };
-    Courier<kStagedWeights, kOperandBits / bits_of(kWeights)> w([&](int i) {
-      const int row = weights.row(i);
-      return mm.w + tile.group * mm.w_group_stride + (prepared ? prepared_row(row) : row) * mm.w_stride;
-    });
-    Courier<kStagedTokens, kOperandBits / kInputBits> x(
-        [&](int i) { return mm.x.data + tile.batch * mm.x.group_stride + x_row(i) * mm.x.stride; });
+    Courier<kStagedWeights, kOperandBits / bits_of(kWeights)> w(
+        [&](int i) { return prepared ? prepared_row(weights.row(i)) : weights.row(i); });
+    Courier<kStagedTokens, kOperandBits / kInputBits> x(x_row);
 
     // A lane loads one scale of each operand, and the warp shares them by shuffles.
     const int lane = lane_index(), w_scale_row = weights.row(first_weight() + lane % 4 * 16);
     const int x_scale_row = x_row(first_token() + lane);
-    u32 w_scale = 0, x_scale = 0;
+    const float* x_scales = static_cast<const float*>(mm.x.scales.values.data);
+    u32 w_scale = 0;
+    float x_scale = 1;
     const auto load = [&](int k) {
       const i64 w_offset = prepared ? k / 128 * i64(mm.n) * 128 + k % 128 : k / 8 * bits_of(kWeights);
-      w.load(w_offset, lesser(mm.k - k, int(kStepK)) / 8 * bits_of(kWeights));
-      x.load(k / 8 * i64(!kIsGemm && p.spread ? 16 : kInputBits), lesser(mm.k - k, int(kStepK)) / 8 * kInputBits);
+      const i64 x_offset = k / 8 * i64(!kIsGemm && p.spread ? 16 : kInputBits);
+      const int eights = lesser(mm.k - k, int(kStepK)) / 8;
+      w.load(mm.w + tile.group * mm.w_group_stride + w_offset, mm.w_stride, eights * bits_of(kWeights));
+      x.load(mm.x.data + tile.batch * mm.x.group_stride + x_offset, mm.x.stride, eights * kInputBits);
       if constexpr (kQuantized) {
         const int column = lesser(k + lane / 4 % kScales * 32, mm.k - 1);
-        const Scales &of_w = mm.block_scales, &of_x = mm.x.scales;
+        const Scales& of_w = mm.block_scales;
         if (of_w.values.data) w_scale = load_bits(of_w.values, scale_index(of_w, tile.group, w_scale_row, column));
-        if (of_x.values.data) x_scale = load_bits(of_x.values, scale_index(of_x, tile.batch, x_scale_row, k));
+        if (x_scales) x_scale = x_scales[scale_index(mm.x.scales, tile.batch, x_scale_row, k)];
       }
     };
 
@@ -139,11 +144,11 @@ template <StagedMode kMode> class StagedLoop {
       w.store(shared.w, [](const u32* words) { return as_operand<kWeights>(words); });
       store_input(x, mm.x.dtype, shared.x);
       const float w_factor = decode_or(1, mm.block_scales.values, w_scale) * doubling;
-      const float x_factor = mm.x.scales.values.data ? as_float(x_scale) : 1;
+      const float x_factor = x_scale;
       sync_block();
       if (k + kStepK < mm.k) load(k + kStepK);
       if (!has_tokens) continue;
-#pragma unroll
+#pragma unroll 1
       for (int block = 0; block < kScales; ++block) multiply(shared, block, w_factor, x_factor);
     }
   }
@@ -166,10 +171,10 @@ template <StagedMode kMode> class StagedLoop {
 
   // Of every four units in a row, a lane takes one.
   template <int kRows>
-  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int row, int block, u32 (&words)[kBlockWords]) {
+  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int first, int row, int block, u32 (&words)[kBlockWords]) {
 #pragma unroll
     for (int i = 0; i < kBlockWords / 4; ++i) {
-      const Unit unit = from.at(row + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()));
+      const Unit unit = from.at(first + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()), row);
 #pragma unroll
       for (int word = 0; word < 4; ++word) words[4 * i + word] = unit.words[word];
     }
@@ -181,7 +186,7 @@ template <StagedMode kMode> class StagedLoop {
     float x_factors[4][kSumTokens];
 #pragma unroll
     for (int t = 0; t < 4; ++t) {
-      read_row(shared.x, first_token() + t * kMmaTokens, block, x[t]);
+      read_row(shared.x, first_token(), t * kMmaTokens, block, x[t]);
 #pragma unroll
       for (int i = 0; kQuantized && i < kSumTokens; ++i) {
         x_factors[t][i] = as_float(read_lane(as_bits(x_factor), t * kMmaTokens + mma_sum_token(lane_index(), i)));
@@ -191,7 +196,7 @@ template <StagedMode kMode> class StagedLoop {
     for (int tile = 0; tile < 4; ++tile) {
       u32 w[kLaneRows][kBlockWords];
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) read_row(shared.w, first_weight() + tile * 16 + r * 8, block, w[r]);
+      for (int r = 0; r < kLaneRows; ++r) read_row(shared.w, first_weight(), tile * 16 + r * 8, block, w[r]);
       const float factor = kQuantized ? as_float(read_lane(as_bits(w_factor), block * 4 + tile)) : 1;
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
