@@ -46,7 +46,7 @@ def build(config: Config) -> tuple[dict[str, Any], str]:
     lines = [f"{len(output.binary)} bytes, {len(packed)} packed, {time.perf_counter() - start:.1f} s"]
     for name, used in sorted(kernels.vendor.resources(output.log).items()):
         lines.append(f"  {name:48} " + "  ".join(f"{key} {value:<3}" for key, value in used.items()))
-    lines += [f"  {line}" for line in output.log.splitlines() if re.search(r"warning|\(C\d+\)", line)]
+    lines += [f"  {line}" for line in output.log.splitlines() if re.search(r"warning\b|\(C\d+\)", line)]
     return entry, "\n".join(lines)
 
 
