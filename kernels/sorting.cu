@@ -62,7 +62,8 @@ ITFS_DEVICE void place_pairs(const Sorting& p, int first, int end, SortingShared
     const int start = placed && rank == 0 ? add_shared(shared.next + expert, count_lanes(alike)) : 0;
     const int entry = read_lane(start, leader) + rank;
     if (!placed) continue;
-    p.token_ids[entry] = pair % routing.topk << 24 | pair / routing.topk;
+    const int token = token_of_pair(routing, pair);
+    p.token_ids[entry] = (pair - token * routing.topk) << 24 | token;
     p.weights[entry] = weight;
   }
 }

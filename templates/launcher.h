@@ -43,6 +43,15 @@ inline int check_span(const char* name, i64 last_index) {
   return 0;
 }
 
+// From the arguments of a MoE layer or of a sorting.
+template <class Args> Routing routing_of(const Args& a, int global_experts) {
+  return {{a.topk_ids, Dtype(a.topk_ids_dtype)},
+          {a.topk_weight, Dtype(a.topk_weight_dtype)},
+          {a.expert_mask, Dtype(a.expert_mask_dtype)},
+          a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts, global_experts,
+          u32(ceil_div(u64(1) << 32, a.topk))};
+}
+
 // Copies the caller's struct, which may be of another age. Fields that only a newer caller
 // knows must be zero, which means "as before".
 template <class Args> int read_arguments(const Args* given, Args& args) {

@@ -52,14 +52,6 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
 
 inline i64 workspace_bytes(const itfs_moe_args& a) { return a.tokens ? lay_out_scratch(a).bytes : 0; }
 
-inline Routing routing_of(const itfs_moe_args& a) {
-  return {{a.topk_ids, Dtype(a.topk_ids_dtype)},
-          {a.topk_weight, Dtype(a.topk_weight_dtype)},
-          {a.expert_mask, Dtype(a.expert_mask_dtype)},
-          a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts,
-          a.expert_mask ? a.global_experts : a.experts, u32(ceil_div(u64(1) << 32, a.topk))};
-}
-
 // What uniform routing would give.
 inline Load load_of(const Routing& routing) {
   float missed = 1, power = 1 - float(lesser(routing.topk, routing.global_experts)) / routing.global_experts;
@@ -95,7 +87,7 @@ struct Layer {
 };
 
 inline Layer layer_of(const itfs_moe_args& a) {
-  Layer layer = {routing_of(a), lay_out_scratch(a)};
+  Layer layer = {routing_of(a, a.expert_mask ? a.global_experts : a.experts), lay_out_scratch(a)};
   const Dtype input = Dtype(a.hidden_states_dtype);
 
   Matmul& up = layer.up = matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},

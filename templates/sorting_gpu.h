@@ -9,12 +9,8 @@ static Kernel sorting_kernel{"itfs_sorting_kernel"};
 inline int run(const itfs_sorting_args& a) {
   Gpu gpu;
   ITFS_TRY(gpu.open(a.device, a.stream));
-  const Routing routing = {{a.topk_ids, Dtype(a.topk_ids_dtype)},
-                           {a.topk_weight, Dtype(a.topk_weight_dtype)},
-                           {a.expert_mask, Dtype(a.expert_mask_dtype)},
-                           a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts, a.experts};
   const int pairs = a.tokens * a.topk, length = pairs + a.experts * a.block_size - lesser(a.topk, a.experts);
-  const Sorting p = {routing, a.block_size, length,
+  const Sorting p = {routing_of(a, a.experts), a.block_size, length,
                      static_cast<int*>(a.sorted_token_ids), static_cast<float*>(a.sorted_weights),
                      static_cast<int*>(a.sorted_expert_ids), static_cast<int*>(a.num_valid_ids), a.num_valid_count};
   // One warp of each block places pairs, so its share is kept short; all its threads write padding.
