@@ -1,5 +1,6 @@
 """Where a test runs: a device, the architecture whose kernels it uses, and a forced mainloop."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 from itfs.abi import Mainloop
+from itfs.catalogue import Config
 from itfs.ops.problem import DEFAULT, Choice, Problem
+from itfs.runtime.library import Library, find
+from tests.emulator import emulate
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,12 @@ class Target:
             return Choice(self.mainloop)
 
         return choose
+
+
+def planner(weights: str, arch: str) -> Library:
+    """The MoE library of any architecture, to ask for plans. It needs no kernel to be compiled."""
+    with contextlib.nullcontext() if arch == "cpu" else emulate(arch):
+        return find(Config("moe", weights, arch))
 
 
 def put(value: Any, device: torch.device | str) -> Any:

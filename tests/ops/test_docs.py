@@ -7,10 +7,10 @@ from pathlib import Path
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.catalogue import TARGETS, Config
+from itfs.catalogue import TARGETS
 from itfs.ops.cases import MODES, moe_case
 from itfs.ops.moe_checks import moe_problem
-from itfs.runtime.library import find
+from tests.targets import planner
 
 DOCS = Path(__file__).parents[2] / "docs"
 TABLE = re.compile(r"^\| Mode .*\n(\|.*\n)*", re.MULTILINE)
@@ -26,7 +26,7 @@ def arguments_of(mode):
 
 
 def mainloops(problem, arch):
-    library, names = find(Config("moe", problem.weights, arch)), []
+    library, names = planner(problem.weights, arch), []
     for tokens in (FEW_TOKENS, MANY_TOKENS):
         sized = dataclasses.replace(problem, sizes={**problem.sizes, "tokens": tokens})
         tactic = library.plan(sized.outline(), PROCESSORS).tactic

@@ -13,15 +13,13 @@ import torch
 
 import itfs
 from itfs.build.launcher import Launcher
-from itfs.catalogue import Config
 from itfs.ops import cache, calls, cases, moe
 from itfs.ops.cases import MODES, moe_case
 from itfs.ops.moe_checks import moe_problem
-from itfs.runtime.library import find
 from tests.ops import exact
 from tests.ops.judge import assert_exact, assert_moe, assert_same_bits
 from tests.ops.layouts import padded
-from tests.targets import put
+from tests.targets import planner, put
 
 MODEL_SHAPES = [(256, 8, 7168, 2048), (256, 8, 7168, 256), (512, 10, 2048, 512), (8, 2, 4096, 14336)]
 
@@ -217,7 +215,7 @@ def test_a_workspace_serves_fewer_tokens(device):
 @pytest.mark.parametrize(("arch", "processors"), [("cpu", 16), ("sm_90a", 132), ("gfx942", 304)])
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block", "fp8_block_input", "int8_smooth", "int8_a16", "int4"])
 def test_scratch_grows_with_the_tokens_and_stays_within_its_bound(arch, processors, mode):
-    library = find(Config("moe", MODES[mode].weights, arch))
+    library = planner(MODES[mode].weights, arch)
     small = moe_problem(moe_case(mode, experts=1, hidden=256, inter=256))
     for experts, topk, hidden, inter in MODEL_SHAPES:
         last = 0
