@@ -1,10 +1,12 @@
 """`experts_implementation="itfs"` for transformers."""
 
+import ctypes
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from itfs.ops.moe import asm_moe
 
@@ -24,12 +26,12 @@ def register_transformers() -> None:
     except ImportError as error:
         raise ImportError(f"register_transformers needs transformers 5.17 or later: {error}") from error
 
-    torch.compiler.assume_constant_result(_activation_of)
+    torch.compiler.assume_constant_result(_probe_while_tracing)
     for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
         registry.register("itfs", experts_forward)
 
 
-def experts_forward(layer: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor):
+def experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     if layer.is_transposed or not layer.is_concatenated:
         raise _refusal(layer, "its weights are stored transposed or with gate and up rows interleaved")
     if getattr(layer, "has_post_expert_norm", False):
@@ -61,27 +63,34 @@ def experts_forward(layer: nn.Module, hidden_states: Tensor, top_k_index: Tensor
     return result.to(hidden_states.dtype)
 
 
-def _refusal(layer: nn.Module, reason: str) -> ValueError:
+def _refusal(layer: Any, reason: str) -> ValueError:
     return ValueError(f'experts_implementation="itfs" cannot compute {type(layer).__name__}: {reason}')
 
 
-def _scale_of(layer: nn.Module, weight: str) -> Tensor:
+def _scale_of(layer: Any, weight: str) -> Tensor:
     scale = getattr(layer, f"{weight}_scale_inv", None)
     if scale is None:
         raise _refusal(layer, f"{weight} is quantised and there is no {weight}_scale_inv")
     return scale.float() if scale.dtype == torch.float8_e8m0fnu else scale
 
 
-def _activation_of(layer: nn.Module) -> str | None:
+def _activation_of(layer: Any) -> str | None:
     """Names the layer's activation by what it computes, since models add clamps under many names."""
     act_fn = getattr(layer, "act_fn", None)
-    known = layer.__dict__.get("_itfs_activation")
+    known = getattr(layer, "_itfs_activation", None)
     if known is None or known[0] is not act_fn:
-        known = layer.__dict__["_itfs_activation"] = (act_fn, _probe(layer))
+        if torch.compiler.is_dynamo_compiling():
+            return _probe_while_tracing(id(layer))
+        known = layer._itfs_activation = (act_fn, _probe(layer))
     return known[1]
 
 
-def _probe(layer: nn.Module) -> str | None:
+def _probe_while_tracing(layer_id: int) -> str | None:
+    # torch 2.11 passes only constants to a function that it runs at trace time. The caller holds the layer.
+    return _probe(ctypes.cast(layer_id, ctypes.py_object).value)
+
+
+def _probe(layer: Any) -> str | None:
     sizes = torch.logspace(-2, 5, 32, dtype=torch.float32, device="cpu")
     values = torch.cat([-sizes, sizes])
     gate, up = torch.meshgrid(values, values, indexing="ij")

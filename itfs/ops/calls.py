@@ -1,10 +1,9 @@
 """From a checked problem to a call that is ready to launch, with the tactic that is chosen for it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from itfs import abi
 from itfs.ops import choices
@@ -79,15 +78,3 @@ def recorded() -> Iterator[list[tuple[Problem, Choice]]]:
 
     with choosing(record):
         yield seen
-
-
-def lookup(cache: dict[object, bool], tensors: Iterable[Any], *options: object) -> tuple[object, bool]:
-    described = [None if t is None else (type(t), t.dtype, t.device, t.shape, t.stride()) for t in tensors]
-    key = (chooser.get(), options, *described)
-    return key, key in cache
-
-
-def remember(cache: dict[object, bool], key: object, accepted: bool) -> None:
-    if len(cache) >= 4096:
-        cache.clear()
-    cache[key] = accepted

@@ -57,7 +57,6 @@ class ExpertParallel:
         self._agreement = (
             FixedCapacity(self._collectives, max_tokens) if max_tokens else Handshake(self._collectives)
         )
-        self._accepted: dict[object, bool] = {}
         self._kernel: Callable[..., Tensor] = asm_moe  # the feature matrix tries others
 
     def __call__(
@@ -84,36 +83,24 @@ class ExpertParallel:
             return forbid_backward(output, "ExpertParallel", *arguments.values())
         return output
 
+    @torch.no_grad()
     def _check(self, arguments: Arguments) -> None:
+        """Raises whatever this rank can get wrong, before any other rank comes to wait for it."""
         for name in ("expert_mask", *sorting.BUFFERS):
             if arguments.get(name) is not None:
                 raise ValueError(f"{name} must be None: ExpertParallel routes the tokens itself.")
         tensors = {name: value for name, value in arguments.items() if name not in moe_checks.OPTIONS}
-        checks.same_device(tensors, required=list(tensors)[:5])
-        x, w1, w2 = arguments["hidden_states"], arguments["w1"], arguments["w2"]
-        if w1.shape[:1] != (len(self.local_experts),):
+        checks.same_device(tensors, required=("hidden_states", "w1", "w2", "topk_weight", "topk_ids"))
+        checks.addressable(tensors)
+        _check_tokens(arguments, self._max_tokens)
+        if arguments["w1"].shape[:1] != (len(self.local_experts),):
             raise ValueError(
                 f"w1 must hold this rank's {len(self.local_experts)} experts, {self.local_experts}, "
-                f"got {list(w1.shape)}."
+                f"got {list(arguments['w1'].shape)}."
             )
-        checks.rank("hidden_states", x, "tokens", "hidden")
-        if self._max_tokens and len(x) > self._max_tokens:
-            raise ValueError(
-                f"hidden_states must have at most max_tokens={self._max_tokens} rows, got {len(x)}."
-            )
-        checks.addressable(tensors)
-        checks.aligned(hidden_states=x, w1=w1, w2=w2, workspace=arguments.get("workspace"))
-        checks.not_shuffled("w1", w1)
-        checks.not_shuffled("w2", w2)
-
-        options = repr([arguments.get(name) for name in moe_checks.OPTIONS])
-        key, accepted = calls.lookup(self._accepted, tensors.values(), options, *tensors)
-        if not accepted:
-            if self.local_experts:
-                moe_workspace_size(**arguments)  # asm_moe's checks, and its library
-            else:
-                _check_tokens(arguments)
-            calls.remember(self._accepted, key, True)
+        if self.local_experts:  # a call with no tokens checks the rest, and builds the library
+            given = (name for name in _PER_TOKEN if arguments.get(name) is not None)
+            asm_moe(**arguments | {name: torch.atleast_1d(arguments[name])[:0] for name in given})
 
     def _run(self, arguments: Arguments) -> Tensor:
         x, output = arguments["hidden_states"], arguments.get("output")
@@ -187,19 +174,24 @@ class ExpertParallel:
         return self._kernel(**arguments)
 
 
-def _check_tokens(arguments: Arguments) -> None:
-    """For a rank with no experts, whose weights asm_moe's checks would refuse."""
+def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:
     x, ids, output = arguments["hidden_states"], arguments["topk_ids"], arguments.get("output")
+    checks.rank("hidden_states", x, "tokens", "hidden")
+    if max_tokens and len(x) > max_tokens:
+        raise ValueError(f"hidden_states must have at most max_tokens={max_tokens} rows, got {len(x)}.")
     checks.dtype("hidden_states", x, (*checks.HALVES, *checks.BYTES))
+    checks.row_strides("hidden_states", x)
+    checks.aligned(hidden_states=x)
     topk = routing.routing_sizes(ids, arguments["topk_weight"], None)["topk"]
     checks.shape("topk_ids", ids, [len(x), topk], why=" to match hidden_states")
     if x.dtype in checks.BYTES:
         checks.is_tensor("a8_scale", arguments.get("a8_scale"))
-        scale = arguments["a8_scale"]
-        checks.shape("a8_scale", scale, [len(x), 1], [len(x), checks.ceil_div(x.shape[1], 128)])
+        blocks = checks.ceil_div(x.shape[1], 128)
+        checks.shape("a8_scale", arguments["a8_scale"], [len(x), 1], [len(x), blocks])
     if output is not None:
         checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
         checks.shape("output", output, list(x.shape), why=" as hidden_states is")
+        checks.output_strides("output", output)
 
 
 def _quantized(dtype: torch.dtype, fixed_scale: Tensor | None, tokens: Tokens) -> Tokens:

@@ -1,4 +1,4 @@
-"""The feature matrix: every dispatch x expert kernel x mode x chunking on two ranks, against the reference."""
+"""The feature matrix: dispatch x expert kernel x mode x chunking on two ranks, against the reference."""
 
 import csv
 import itertools

@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
 
     def pack(self, rows: int) -> Tensor:
         """Returns `rows` rows of bytes; those past the last token are routed nowhere."""
-        width = sum(size for _, size in self._fields())
+        width = sum(size for _, size in self._layout())
         packed = self.states.new_zeros(rows, width + -width % _ROW_ALIGNMENT, dtype=torch.uint8)
         wire, count = self.unpack(packed), len(self.ids)
         wire.ids[count:] = -1
@@ -32,11 +32,11 @@ class Tokens(NamedTuple):
     def unpack(self, packed: Tensor) -> "Tokens":
         """Views rows that were packed from tokens like these."""
         parts, start = [], 0
-        for dtype, size in self._fields():
+        for dtype, size in self._layout():
             parts.append(packed[:, start : start + size].view(dtype))
             start += size
         return Tokens(*parts)
 
-    def _fields(self) -> list[tuple[torch.dtype, int]]:
+    def _layout(self) -> list[tuple[torch.dtype, int]]:
         dtypes = (self.states.dtype, torch.float32, torch.float32, torch.int32)
         return [(dtype, part.shape[1] * dtype.itemsize) for dtype, part in zip(dtypes, self, strict=True)]

@@ -10,7 +10,6 @@ from transformers.activations import ACT2FN  # noqa: E402
 from transformers.integrations import finegrained_fp8  # noqa: E402
 from transformers.integrations.moe import use_experts_implementation  # noqa: E402
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TINY = {
     "hidden_size": 64,
     "intermediate_size": 32,
@@ -83,7 +82,7 @@ def run(layer, case):
     [
         ("granitemoe", "cpu"),
         ("mixtral", "cpu"),
-        pytest.param("mixtral", "cuda", marks=[needs_gpu, pytest.mark.gpu]),
+        pytest.param("mixtral", "cuda", marks=pytest.mark.gpu),
     ],
 )
 @torch.no_grad()
@@ -96,10 +95,10 @@ def test_a_model_gives_the_logits_of_eager(kind, device):
 
 def test_a_model_compiles_whole_and_refuses_to_train():
     model, tokens = tiny_model("mixtral"), torch.arange(7)[None]
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     with torch.no_grad():
-        assert torch.equal(
-            torch.compile(model, fullgraph=True, backend="eager")(tokens).logits, model(tokens).logits
-        )
+        first, eager, after_eager = (run(tokens).logits for run in (compiled, model, compiled))
+    assert torch.equal(first, eager) and torch.equal(after_eager, eager)
     with pytest.raises(NotImplementedError, match="no backward"):
         model(tokens, labels=tokens).loss.backward()
 

@@ -2,15 +2,13 @@ import multiprocessing
 import os
 import signal
 
-import on_ranks
 import pytest
-import torch
 
 import itfs
 from itfs.parallel.world import World
+from tests.parallel import on_ranks
 
 MODES = ("bf16", "fp16", "fp8_block", "fp8_static", "fp8_smooth", "fp8_block_input", "int8_input", "int4")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +86,6 @@ def test_a_process_group_is_needed():
         itfs.ExpertParallel(8)
 
 
-@needs_gpu
 @pytest.mark.gpu
 def test_two_ranks_share_a_gpu_over_gloo():
     with World(2) as world:
@@ -97,7 +94,6 @@ def test_two_ranks_share_a_gpu_over_gloo():
         world.run(on_ranks.matches_the_reference, [0, 9], 60, ["bf16", "fp8"], "cuda", seconds=60)
 
 
-@needs_gpu
 @pytest.mark.gpu
 def test_nccl_runs_and_is_captured_in_a_graph():
     with World(1, "nccl") as world:

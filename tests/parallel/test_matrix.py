@@ -1,11 +1,11 @@
 import csv
 import dataclasses
 
-import on_ranks
 import pytest
 
 import itfs
 from itfs.parallel import matrix
+from tests.parallel import on_ranks
 
 ONE_ROW_A_KERNEL = dataclasses.replace(
     matrix.QUICK, modes=("bf16",), chunks=(None,), dispatches=("all_gather",)
