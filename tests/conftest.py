@@ -5,6 +5,7 @@ marked `portable` it also adds the kernels of other GPUs, emulated on the CPU or
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import pytest
@@ -31,6 +32,8 @@ PORTABLE_MAINLOOPS = (Mainloop.STREAM, Mainloop.STAGED)
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
