@@ -21,23 +21,27 @@ class TileCursor {
       load_groups();
     }
     const int holder = count_lanes(ballot(end_ <= index));
-    const int rows = read_lane(rows_, holder);
-    const int blocks = ceil_div(rows, block_rows_), row_tiles = ceil_div(blocks, tile_blocks_);
-    index -= read_lane(end_, holder) - row_tiles * column_tiles_;
+    const u32 rows = read_lane(rows_, holder), blocks = ceil_div(rows, block_rows_);
+    const u32 row_tiles = read_lane(row_tiles_, holder);
+    u32 place = index - read_lane(end_, holder) + row_tiles * column_tiles_;
 
-    // Tiles that run at the same time cover a band of rows, so that L2 holds both operands.
-    const int band = index / (kBand * column_tiles_) * kBand, band_tiles = lesser(int(kBand), row_tiles - band);
-    index -= band * column_tiles_;
-    const int row_tile = band + index % band_tiles;
-    tile.column = index / band_tiles;
+    u32 offset = 0;
+    tile.rows = rows, tile.column = place;
+    if (row_tiles > 1) {
+      // Tiles that run at the same time cover a band of rows, so that L2 holds both operands.
+      const u32 band = place / (kBand * column_tiles_) * kBand, band_tiles = lesser(u32(kBand), row_tiles - band);
+      place -= band * column_tiles_;
+      const u32 row_tile = band + place % band_tiles;
+      tile.column = place / band_tiles;
 
-    // The blocks are dealt evenly: a nearly empty tile would still cost all its weights.
-    const int least = blocks / row_tiles, longer = blocks % row_tiles;
-    const int offset = (row_tile * least + lesser(row_tile, longer)) * block_rows_;
-    tile.rows = lesser((least + (row_tile < longer)) * block_rows_, rows - offset);
+      // The blocks are dealt evenly: a nearly empty tile would still cost all its weights.
+      const u32 least = blocks / row_tiles, longer = blocks % row_tiles;
+      offset = (row_tile * least + lesser(row_tile, longer)) * block_rows_;
+      tile.rows = lesser((least + (row_tile < longer)) * block_rows_, rows - offset);
+    }
     tile.first_row = read_lane(start_, holder) + offset;
-    tile.group = groups_.layout == kContiguous ? contiguous_group(tile) : first_group_ + holder;
-    tile.batch = groups_.layout == kBatched || groups_.layout == kMasked ? tile.group : 0;
+    tile.group = layout() == kContiguous ? contiguous_group(tile) : first_group_ + holder;
+    tile.batch = layout() == kBatched || layout() == kMasked ? tile.group : 0;
     tile.shared = row_tiles > 1;
     return true;
   }
@@ -45,10 +49,12 @@ class TileCursor {
  private:
   static constexpr int kBand = 16;
 
-  ITFS_DEVICE int group_count() const { return groups_.layout == kContiguous ? 1 : groups_.count; }
+  ITFS_DEVICE Layout layout() const { return kIsGemm ? groups_.layout : kOffsets; }
+  ITFS_DEVICE int group_count() const { return layout() == kContiguous ? 1 : groups_.count; }
 
   // Clamped, so that a wrong selector can't reach outside the tensors.
   ITFS_DEVICE int select(int index) const {
+    if (!kIsGemm) return static_cast<const int*>(groups_.selector.data)[index];
     return lesser(greater(load_integer(groups_.selector, index), i64(0)), i64(groups_.rows));
   }
 
@@ -56,18 +62,20 @@ class TileCursor {
     const int group = first_group_ + lane_index();
     start_ = rows_ = 0;
     if (group < group_count()) {
-      if (groups_.layout == kOffsets) {
+      if (layout() == kOffsets) {
         start_ = select(group);
         rows_ = greater(select(group + 1) - start_, 0);
       } else {
-        rows_ = groups_.layout == kMasked ? select(group) : groups_.rows;
+        rows_ = layout() == kMasked ? select(group) : groups_.rows;
       }
     }
-    end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(ceil_div(rows_, block_rows_ * tile_blocks_) * column_tiles_);
+    row_tiles_ = ceil_div(u32(rows_), u32(block_rows_ * tile_blocks_));
+    end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(row_tiles_ * column_tiles_);
   }
 
   ITFS_DEVICE int contiguous_group(const Tile& tile) const {
     int group = -1;
+#pragma unroll 1
     for (int row = lane_index(); row < tile.rows; row += kLanes) {
       const i64 named = load_integer(groups_.selector, tile.first_row + row);
       if (named >= 0 && named < groups_.count) group = named;
@@ -79,7 +87,7 @@ class TileCursor {
   const Groups& groups_;
   const int block_rows_, tile_blocks_, column_tiles_;
   int first_group_ = -kLanes;
-  int start_ = 0, rows_ = 0;
+  int start_ = 0, rows_ = 0, row_tiles_ = 0;
   int end_ = 0;  // the index after this lane's group
 };
 
@@ -87,7 +95,7 @@ class TileCursor {
 ITFS_DEVICE int source_row(const Matmul& mm, const Tile& tile, int row) {
   if (row >= tile.rows) return -1;
   row += tile.first_row;
-  if (mm.source_rows) return mm.source_rows[row];
+  if (!kIsGemm) return mm.source_rows ? mm.source_rows[row] : row;
   return mm.groups.layout == kContiguous && load_integer(mm.groups.selector, row) != tile.group ? -1 : row;
 }
 

@@ -40,6 +40,15 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   static constexpr bool kGathers = kEnding != kPlain;
   ITFS_DEVICE bool threads_copy() const { return kGathers || p.mm.x.scales.values.data; }
 
+  ITFS_DEVICE bool is_affine() const {
+    if (kIsGemm) return p.mm.alpha || p.mm.host_alpha != 1;
+    return (kQuantized && p.mm.channel_scales.values.data) || p.mm.bias.data;
+  }
+  // Columns past the last must be zero before they can enter a block's scale.
+  ITFS_DEVICE bool has_column_factors() const {
+    return kEnding != kPlain && (p.mm.out_smooth.data || (kQuantized && n() % kScaleBlock));
+  }
+
   ITFS_DEVICE u8* stage(int index) const {
     return reinterpret_cast<u8*>(&control + 1) + index * stage_bytes(kWidth, p.blocks);
   }

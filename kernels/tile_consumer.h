@@ -32,12 +32,10 @@ template <class Block> class TileConsumer {
       const int first_row = warp_ % 4 * 16;
       if (block_.split() > 1 && !sum_across_cluster(sums, ceil_div(rows - first_row, kTileBlockRows))) break;
       wait(control_.filled[slots.index], slots.phase);
-      // Not unrolled, to keep the code within the instruction cache: the next block's sums move up.
-#pragma unroll 1
-      for (int row = first_row; row < rows; row += kTileBlockRows) {
-        epilogue.finish(slot, row, sums[0]);
 #pragma unroll
-        for (int i = 0; i < (kTileMaxBlocks - 1) * kSums; ++i) sums[i / kSums][i % kSums] = sums[i / kSums + 1][i % kSums];
+      for (int b = 0; b < kTileMaxBlocks; ++b) {
+        const int row = first_row + b * kTileBlockRows;
+        if (row < rows) epilogue.finish(slot, row, sums[b]);
       }
       __syncwarp();
       if (lane_index() == 0) arrive(control_.freed[slots.index]);

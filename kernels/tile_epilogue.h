@@ -17,9 +17,8 @@ template <class Block> class TileEpilogue {
 
   // `row` is the warp's first, within the tile.
   ITFS_DEVICE void finish(const Slot& slot, int row, float (&values)[kWidth / 2]) {
-    const Matmul& mm = block_.p.mm;
     const int lane = lane_index(), consumer = warp_ / 4;
-    if (mm.channel_scales.values.data || mm.bias.data || mm.alpha || mm.host_alpha != 1) {
+    if (block_.is_affine()) {
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
         const Unit affine = *reinterpret_cast<const Unit*>(slot.affine[consumer * kWidth / 2 + 4 * j + lane % 4]);
@@ -56,8 +55,7 @@ template <class Block> class TileEpilogue {
     activate<kColumns / 2>(mm.activation, values);
 #pragma unroll
     for (int i = 0; Block::kEnding == kGated && i < kColumns / 2; ++i) values[i] *= values[kColumns / 2 + i];
-    // Columns past the last must be zero before they can enter a block's scale.
-    if (!mm.out_smooth.data && mm.n % kScaleBlock == 0) return;
+    if (!block_.has_column_factors()) return;
     const float* factors = slot.factors + warp_ / 4 * kColumns + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];

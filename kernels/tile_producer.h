@@ -17,37 +17,47 @@ template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, T
   tile.rows = cluster_rank() ? greater(tile.rows - half, 0) : lesser(tile.rows, half);
 }
 
-// Fetches what the end of a tile needs. Columns past the last get zeros.
-template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
+// Copies a value for each of a tile's weight rows into the slot's table, at `place`.
+template <class Block>
+ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from, int first,
+                             int row_stride, float absent) {
   constexpr int kEach = 2 * Block::kWidth / kLanes;
+  const int lane = lane_index();
+  float* const to = &slot.affine[lane / 2][place + lane % 2];
+  if (kIsGemm || !from.data) {
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = absent;
+    return;
+  }
+  u32 bits[kEach];
+  const int last_row = (block.n() << (Block::kEnding == kGated)) - 1;
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) {
+    bits[j] = load_bits(from, first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride);
+  }
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
+}
+
+// Fetches what the end of a tile needs.
+template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
   const Matmul& mm = block.p.mm;
   const int lane = lane_index(), n = block.n();
-  const auto fill = [&](const Array& from, i64 first, int row_stride, float absent, int place) {
-    u32 bits[kEach] = {};
-#pragma unroll
-    for (int j = 0; j < kEach; ++j) {
-      const int i = j * kLanes + lane;
-      if (!kIsGemm && from.data && block.column_of(tile, i) < n) {
-        bits[j] = load_bits(from, first + block.weight_row(tile, i) * row_stride);
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < kEach; ++j) {
-      slot.affine[(j * kLanes + lane) / 2][place + lane % 2] = decode_or(absent, from, bits[j]);
-    }
-  };
-  if (!kIsGemm && Block::kEnding == kPlain) {
-    for (int row = lane; row < tile.rows; row += kLanes) {
-      copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
-    }
+#pragma unroll 1
+  for (int row = lane; !kIsGemm && Block::kEnding == kPlain && row < tile.rows; row += kLanes) {
+    copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
   }
-  const Scales& scales = mm.channel_scales;
-  const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
-  fill(scales.values, tile.group * scales.group_stride, scales.row_stride, alpha, 0);
-  fill(mm.bias, tile.group * i64(n << (Block::kEnding == kGated)), 1, 0, 2);
-  for (int i = lane; Block::kEnding != kPlain && i < 2 * Block::kColumns; i += kLanes) {
+  if (block.is_affine()) {
+    const Scales& scales = mm.channel_scales;
+    const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
+    fill_affine(block, tile, slot, 0, kQuantized ? scales.values : Array{}, tile.group * scales.group_stride,
+                scales.row_stride, alpha);
+    fill_affine(block, tile, slot, 2, mm.bias, tile.group * (n << (Block::kEnding == kGated)), 1, 0);
+  }
+#pragma unroll 1
+  for (int i = lane; block.has_column_factors() && i < 2 * Block::kColumns; i += kLanes) {
     const int column = block.first_column(tile) + i;
-    slot.factors[i] = column >= n ? 0 : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * i64(n) + column) : 1;
+    slot.factors[i] = column >= n ? 0 : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column) : 1;
   }
   wait_for_copies();
 }

@@ -32,6 +32,7 @@ struct Shape {
   int shared_bytes = 0;
   int cluster = 1;
   bool overlaps = false;  // the kernel calls wait_for_previous_kernel(), so it may start early
+  bool over_aligned = false;  // its one parameter is aligned past 16 bytes, so only the driver knows its offset
 };
 
 inline Shape overlapping(u32 grid_x, u32 grid_y, u32 threads) { return {{grid_x, grid_y, 1}, {threads, 1, 1}, 0, 1, true}; }

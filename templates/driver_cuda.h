@@ -140,8 +140,9 @@ class Gpu {
     void* const kBufferPointer = reinterpret_cast<void*>(1);
     void* const kBufferSize = reinterpret_cast<void*>(2);
     void* extra[] = {kBufferPointer, const_cast<void*>(parameters), kBufferSize, &bytes, nullptr};
-    return cuda::check(cuda::api.cuLaunchKernelEx(&config, kernel.functions[device_], nullptr, bytes ? extra : nullptr),
-                       kernel.name);
+    void** const list = shape.over_aligned ? &extra[1] : nullptr;
+    return cuda::check(
+        cuda::api.cuLaunchKernelEx(&config, kernel.functions[device_], list, list || !bytes ? nullptr : extra), kernel.name);
   }
 
  private:

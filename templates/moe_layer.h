@@ -69,9 +69,12 @@ inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, boo
   mm.w_group_stride = mm.w_stride * (n << gated);
   mm.n = n, mm.k = k, mm.gated = gated;
   const int columns = block_columns ? ceil_div(k, block_columns) : 1;
-  (block_columns ? mm.block_scales : mm.channel_scales) = {
-      {scales.data, scales.data ? scales.dtype : kFp32}, int(count_scales(1, n << gated, k, block_rows, block_columns)), block_rows ? columns : 0, bool(block_columns),
-      block_rows ? __builtin_ctz(block_rows) : 0, block_columns ? __builtin_ctz(block_columns) : 0};
+  mm.block_scales.values.dtype = kFp32;
+  Scales& used = block_columns ? mm.block_scales : mm.channel_scales;
+  if (scales.data) used.values = scales;
+  used.group_stride = count_scales(1, n << gated, k, block_rows, block_columns);
+  if (block_rows) used.row_stride = columns, used.row_shift = __builtin_ctz(block_rows);
+  if (block_columns) used.column_stride = 1, used.column_shift = __builtin_ctz(block_columns);
   mm.host_alpha = 1;
   mm.groups = {kOffsets, a.experts, a.tokens * a.topk};
   mm.out_dtype = Dtype(a.output_dtype);

@@ -157,6 +157,7 @@ inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, int* co
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
   Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
   shape.cluster = cluster;
+  shape.over_aligned = true;
   shape.shared_bytes = fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
   return gpu.launch(tile_kernel(plan), shape, &p, sizeof p);
 }

@@ -113,8 +113,10 @@ class CudaDriver(Driver):
         require(config.grid[0] % cluster == 0, "the grid is not whole clusters")
         allowed = self._shared_limits.get(function, _DEFAULT_SHARED_BYTES)
         require(config.shared_bytes <= allowed, f"{config.shared_bytes} bytes of shared memory, of {allowed}")
-        require(not parameters, "only `extra` can say how large the arguments are")
-        argument = self._read_argument(extra, None)
+        # A tensor map is aligned to 64 bytes, which moves the parameter from where `extra` would put it.
+        has_tensor_maps = self._functions[function - 1].name.startswith("itfs_tile")
+        require(bool(parameters) == has_tensor_maps != bool(extra) or not (parameters or extra), "wrong protocol")
+        argument = b"" if parameters else self._read_argument(extra, None)
         require(len(argument) <= 4096, "over 4 KB of arguments")
         shape = tuple(config.grid), tuple(config.block), config.shared_bytes, config.stream or 0
         launch = Launch(self._functions[function - 1], *shape, argument, cluster, _MAY_OVERLAP in attributes)
