@@ -35,8 +35,11 @@ ITFS_DEVICE void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-ITFS_DEVICE void arrive_in_block(int rank, Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, &barrier)) : "memory");
+// Arrives, if `condition` holds and without a branch, at an address_in_block().
+ITFS_DEVICE void arrive_at(bool condition, u32 address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(int(condition)),
+               "r"(address)
+               : "memory");
 }
 
 ITFS_DEVICE void arrive_and_expect(Barrier& barrier, int bytes) {
@@ -44,6 +47,16 @@ ITFS_DEVICE void arrive_and_expect(Barrier& barrier, int bytes) {
                : "memory");
 }
 
+ITFS_DEVICE bool has_passed(Barrier& barrier, int phase) {
+  int done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(shared_address(&barrier)), "r"(phase)
+               : "memory");
+  return done;
+}
+
+// Unlike has_passed(), sleeps for a while first if it must.
 ITFS_DEVICE bool try_wait(Barrier& barrier, int phase) {
   int done;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"

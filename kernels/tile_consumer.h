@@ -13,7 +13,12 @@ template <class Block> class TileConsumer {
   using Sums = float[kTileMaxBlocks][kSums];
 
  public:
-  ITFS_DEVICE TileConsumer(const Block& block, int warp) : block_(block), control_(block.control), warp_(warp) {}
+  ITFS_DEVICE TileConsumer(const Block& block, int warp) : block_(block), control_(block.control), warp_(warp) {
+    // Paired blocks fill each other's stages, so a lane for each tells it when a stage is free.
+    const bool paired = block.p.pairing != kAlone;
+    releases_ = lane_index() <= paired;
+    empty_ = address_in_block(paired ? lane_index() % 2 : cluster_rank(), control_.empty);
+  }
 
   ITFS_DEVICE void run() {
     TileEpilogue<Block> epilogue(block_, warp_);
@@ -54,7 +59,7 @@ template <class Block> class TileConsumer {
 
   template <int kBlocks> ITFS_DEVICE void multiply_16_bit(Sums& sums) {
     int previous = -1;
-    for (int step = block_.first_step(), end = block_.end_step(); step < end; ++step, stages_.advance(block_.p.stages)) {
+    for (int left = steps_; left > 0; --left, next_stage()) {
       wait(control_.full[stages_.index], stages_.phase);
       begin_multiplies();
 #pragma unroll
@@ -71,27 +76,39 @@ template <class Block> class TileConsumer {
   }
 
   // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
-  // and added in FP32. Meanwhile the other warpgroup has the tensor core.
+  // and added in FP32. Meanwhile the other warpgroup has the tensor core, so all else that a step
+  // needs is done while its own multiplies run.
   template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums) {
     typename PartOf<kWeights>::Type parts[kSums];
-    for (int step = block_.first_step(), end = block_.end_step(); step < end; ++step, stages_.advance(block_.p.stages)) {
-      wait(control_.full[stages_.index], stages_.phase);
-      const StageScales& scales = control_.scales[stages_.index];
-      if (kBlocks == 0) release(stages_.index);
+    bool is_full = false;
+    for (int left = steps_; left > 0; --left) {
+      const int stage = stages_.index;
+      if (!is_full) wait(control_.full[stage], stages_.phase);
+      if (kBlocks == 0) release(stage), next_stage();
+      Unit w;
+      float x[2 * kTileMaxBlocks];
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
         begin_multiplies();
         start_step(parts, b, false);
         commit_multiplies();
-        const Unit w = *reinterpret_cast<const Unit*>(scales.w[warp_ / 4]);
-        const float* x = scales.x + b * kTileBlockRows + warp_ % 4 * 16 + lane_index() / 4;
+        if (b == 0) {
+          const StageScales& scales = control_.scales[stage];
+          w = *reinterpret_cast<const Unit*>(scales.w[warp_ / 4]);
+#pragma unroll
+          for (int i = 0; i < 2 * kBlocks; ++i) x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
+        }
+        if (b == kBlocks - 1) {
+          next_stage();
+          is_full = has_passed(control_.full[stages_.index], stages_.phase);
+        }
         float products[kWidth / 16];
 #pragma unroll
-        for (int i = 0; i < kWidth / 16; ++i) products[i] = as_float(w.words[i / 2]) * x[i % 2 * 8];
+        for (int i = 0; i < kWidth / 16; ++i) products[i] = as_float(w.words[i / 2]) * x[2 * b + i % 2];
         pin(products);
         wait_for_multiplies<0>();
         pin(parts);
-        if (b == kBlocks - 1) release(stages_.index);
+        if (b == kBlocks - 1) release(stage);
 #pragma unroll
         for (int i = 0; i < kSums; ++i) sums[b][i] += float(parts[i]) * products[i / 16 * 2 + i / 2 % 2];
         pin(sums[b]);
@@ -99,21 +116,21 @@ template <class Block> class TileConsumer {
     }
   }
 
-  template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
-    const u64 stage = describe_operand(shared_address(block_.stage(stages_.index)));
-    const u64 w = stage + warp_ / 4 * (kWidth * kTileStepBytes / 16);
-    const u64 x = stage + (Block::kWeightBytes + row_block * kTileBlockBytes) / 16;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) wgmma<kWeights, kWidth>(sums, x + 2 * i, w + 2 * i, add || i > 0);
+  ITFS_DEVICE void next_stage() {
+    stages_.advance(block_.p.stages);
+    stage_ = stages_.index ? stage_ + stage_bytes(kWidth, block_.p.blocks) / 16 : first_stage_;
   }
 
-  ITFS_DEVICE void release(int stage) const {
-    if (block_.p.pairing == kAlone) {
-      if (lane_index() == 0) arrive(control_.empty[stage]);
-    } else if (lane_index() < 2) {
-      arrive_in_block(lane_index(), control_.empty[stage]);
+  template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
+    const u32 w = stage_ + warp_ / 4 * (kWidth * kTileStepBytes / 16);
+    const u32 x = stage_ + (Block::kWeightBytes + row_block * kTileBlockBytes) / 16;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      wgmma<kWeights, kWidth>(sums, describe_operand(x + 2 * i), describe_operand(w + 2 * i), add || i > 0);
     }
   }
+
+  ITFS_DEVICE void release(int stage) const { arrive_at(releases_, empty_ + stage * sizeof(Barrier)); }
 
   // Each warp's rows are summed by one block of the cluster, in a fixed order. True in that block.
   ITFS_DEVICE bool sum_across_cluster(Sums& sums, int blocks) const {
@@ -146,7 +163,14 @@ template <class Block> class TileConsumer {
   const Block& block_;
   TileControl& control_;
   const int warp_;
+  const int steps_ = block_.end_step() - block_.first_step();
+  // Through a shuffle, or the compiler would derive it afresh in every step.
+  const int own_row_ = read_lane(warp_ % 4 * 16 + lane_index() / 4, lane_index());
+  const u32 first_stage_ = operand_address(block_.stage(0));
+  u32 stage_ = first_stage_;
   Ring stages_;
+  bool releases_;
+  u32 empty_;
 };
 
 }  // namespace itfs

@@ -4,10 +4,15 @@
 
 namespace itfs {
 
-// Describes rows of 128 bytes in shared memory, swizzled as the copy engine leaves them.
+// An operand's place in shared memory, in units of 16 bytes.
+ITFS_DEVICE u32 operand_address(const void* pointer) { return (shared_address(pointer) & 0x3ffff) >> 4; }
+
+// Describes rows of 128 bytes, swizzled as the copy engine leaves them.
 ITFS_DEVICE u64 describe_operand(u32 address) {
-  constexpr u64 kEightRowsApart = u64(1024 / 16) << 32, kSwizzle128 = u64(1) << 62;
-  return (address & 0x3ffff) >> 4 | kEightRowsApart | kSwizzle128;
+  constexpr u32 kEightRowsApart = 1024 / 16, kSwizzle128 = 1 << 30;
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(address), "n"(kEightRowsApart | kSwizzle128));
+  return descriptor;
 }
 
 ITFS_DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

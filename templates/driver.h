@@ -14,10 +14,6 @@ namespace itfs {
 
 constexpr int kMaxDevices = 64;
 
-constexpr bool starts_with(const char* text, const char* start) {
-  return !*start || (*text == *start && starts_with(text + 1, start + 1));
-}
-
 constexpr bool kIsHopper = starts_with(kArch, "sm_90a");
 
 // A kernel of the embedded binary, found on first use.

@@ -27,7 +27,7 @@ inline int check_sizes(const itfs_gemm_args& a) {
 inline int check_memory(const itfs_gemm_args& a, i64) {
   ITFS_REQUIRE(a.a && is_aligned(a.a) && (a.m == 1 || a.a_stride % 16 == 0) && a.a_group_stride % 16 == 0,
                "the rows of a must be 16-byte aligned");
-  ITFS_REQUIRE(a.b && is_aligned(a.b) && a.b_stride % 16 == 0 && a.b_group_stride % 16 == 0,
+  ITFS_REQUIRE(a.b && (kIsCpu || is_aligned(a.b)) && a.b_stride % 16 == 0 && a.b_group_stride % 16 == 0,
                "the rows of b must be 16-byte aligned");
   ITFS_REQUIRE(a.out && is_aligned(a.out) && a.out_group_stride % 8 == 0 &&
                    (a.m == 1 || (a.out_stride % 8 == 0 && a.out_stride >= a.n)),

@@ -23,6 +23,13 @@ static_assert(kBf16 == int(ITFS_DTYPE_BF16) && kInt4 == int(ITFS_DTYPE_INT4) && 
 static_assert(kSilu == int(ITFS_ACTIVATION_SILU) && kRelu2 == int(ITFS_ACTIVATION_RELU2));
 static_assert(kBatched == int(ITFS_LAYOUT_BATCHED) && kOffsets == int(ITFS_LAYOUT_OFFSETS));
 
+constexpr bool starts_with(const char* text, const char* start) {
+  return !*start || (*text == *start && starts_with(text + 1, start + 1));
+}
+
+// The CPU takes weights at any address, as a memory-mapped checkpoint has them.
+constexpr bool kIsCpu = starts_with(kArch, "cpu");
+
 static __thread char last_error[512];
 
 __attribute__((format(printf, 2, 3))) inline int fail(int status, const char* format, ...) {

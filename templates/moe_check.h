@@ -64,7 +64,7 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   ITFS_REQUIRE(a.tokens == 1 || (row_bytes >= 0 && row_bytes < i64(1) << 32), "hidden_states_stride must be under 4 GiB");
   ITFS_REQUIRE(a.output && is_aligned(a.output) && (a.tokens == 1 || (a.output_stride % 8 == 0 && a.output_stride >= a.hidden)),
                "the rows of output must be 16-byte aligned and must not overlap");
-  ITFS_REQUIRE(a.w1 && a.w2 && is_aligned(a.w1) && is_aligned(a.w2), "w1 and w2 must be 16-byte aligned");
+  ITFS_REQUIRE(a.w1 && a.w2 && (kIsCpu || (is_aligned(a.w1) && is_aligned(a.w2))), "w1 and w2 must be 16-byte aligned");
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
   ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride + (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
   ITFS_REQUIRE(a.topk_ids && a.topk_weight, "topk_ids and topk_weight must not be NULL");
