@@ -13,7 +13,8 @@ INPUTS = Path(__file__).with_name("inputs")
 
 
 def environment(**variables):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in variables.items()}}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {name: str(value) for name, value in variables.items()}
 
 
 def python(*arguments, status=0, cwd=None, **variables):
