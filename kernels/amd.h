@@ -42,7 +42,9 @@ ITFS_DEVICE int read_lane(int value, int lane) {
   return __builtin_amdgcn_ds_bpermute(4 * lane, value);
 }
 
-ITFS_DEVICE int read_xor_lane(int value, int mask) { return read_lane(value, thread_index() % kLanes ^ mask); }
+ITFS_DEVICE int read_xor_lane(int value, int mask) {
+  return read_lane(value, thread_index() % kLanes ^ mask);
+}
 
 ITFS_DEVICE int add_shared(int* counter, int value) {
   return __hip_atomic_fetch_add(counter, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
@@ -95,7 +97,8 @@ template <Dtype kDtype> ITFS_DEVICE u32 pack_pair(float low, float high) {
   if constexpr (kDtype == kBf16) {
     return bit_cast<u32>(Vector<__bf16, 2>{__bf16(low), __bf16(high)});
   } else {
-    return bit_cast<u32>(Vector<_Float16, 2>{_Float16(saturate(low, 65504)), _Float16(saturate(high, 65504))});
+    return bit_cast<u32>(
+        Vector<_Float16, 2>{_Float16(saturate(low, 65504)), _Float16(saturate(high, 65504))});
   }
 }
 
@@ -136,13 +139,16 @@ template <class T, int kWords> ITFS_DEVICE auto operand(const u32* words) {
 
 // One instruction, which takes kWords words of each operand from a lane. gfx950 has the wider ones.
 template <Dtype kDtype, int kWords, class Sums> ITFS_DEVICE Sums mfma(const u32* w, const u32* x, Sums sums) {
-#define ITFS_MFMA(name, T) __builtin_amdgcn_mfma_##name(operand<T, kWords>(w), operand<T, kWords>(x), sums, 0, 0, 0)
+#define ITFS_MFMA(name, T) \
+  __builtin_amdgcn_mfma_##name(operand<T, kWords>(w), operand<T, kWords>(x), sums, 0, 0, 0)
   if constexpr (kWords == 2) {
     const long w_bytes = operand<long, 2>(w)[0], x_bytes = operand<long, 2>(x)[0];
     if constexpr (kDtype == kBf16) return ITFS_MFMA(f32_16x16x16bf16_1k, short);
     if constexpr (kDtype == kFp16) return ITFS_MFMA(f32_16x16x16f16, _Float16);
-    if constexpr (kDtype == kInt8) return __builtin_amdgcn_mfma_i32_16x16x32_i8(w_bytes, x_bytes, sums, 0, 0, 0);
-    if constexpr (kDtype == kNativeFp8) return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(w_bytes, x_bytes, sums, 0, 0, 0);
+    if constexpr (kDtype == kInt8)
+      return __builtin_amdgcn_mfma_i32_16x16x32_i8(w_bytes, x_bytes, sums, 0, 0, 0);
+    if constexpr (kDtype == kNativeFp8)
+      return __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(w_bytes, x_bytes, sums, 0, 0, 0);
   } else {
 #ifndef __gfx942__
     if constexpr (kDtype == kBf16) return ITFS_MFMA(f32_16x16x32_bf16, __bf16);
@@ -150,7 +156,8 @@ template <Dtype kDtype, int kWords, class Sums> ITFS_DEVICE Sums mfma(const u32*
     if constexpr (kDtype == kInt8) return ITFS_MFMA(i32_16x16x64_i8, int);
     if constexpr (kDtype == kNativeFp8) {
       // With every scale argument zero, the compiler picks the form that has no scales.
-      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(operand<int, 8>(w), operand<int, 8>(x), sums, 0, 0, 0, 0, 0, 0);
+      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(operand<int, 8>(w), operand<int, 8>(x), sums, 0,
+                                                              0, 0, 0, 0, 0);
     }
 #endif
   }

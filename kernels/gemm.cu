@@ -12,11 +12,12 @@ ITFS_STREAM_KERNEL(itfs_stream_8, kGemm, 8, false)
 ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, false)
 ITFS_STREAM_KERNEL(itfs_stream_32, kGemm, 32, false)
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
-ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 
 #ifdef ITFS_HOPPER
 ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
 ITFS_TILE_KERNEL(itfs_tile_96, kPlain, 96)
 ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
 ITFS_TILE_KERNEL(itfs_tile_32, kPlain, 32)
+#else
+ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 #endif

@@ -23,7 +23,6 @@ ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, true)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, false)
 
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
-ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }
 
 #ifdef ITFS_HOPPER
@@ -31,4 +30,6 @@ ITFS_TILE_KERNEL(itfs_tile_gated, kGated, 128)
 ITFS_TILE_KERNEL(itfs_tile_ungated, kUngated, 128)
 ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
 ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
+#else
+ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 #endif

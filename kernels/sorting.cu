@@ -18,11 +18,13 @@ ITFS_DEVICE void count_pairs(const Routing& routing, int share_start, SortingSha
   for (int base = thread_index(); base < pairs; base += kAtOnce * kSortingThreads) {
     i64 ids[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ids[i] = id_of_pair(routing, lesser(base + i * kSortingThreads, pairs - 1));
+    for (int i = 0; i < kAtOnce; ++i)
+      ids[i] = id_of_pair(routing, lesser(base + i * kSortingThreads, pairs - 1));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int pair = base + i * kSortingThreads, expert = expert_of_id(routing, ids[i]);
-      if (pair < pairs && expert >= 0) add_shared((pair < share_start ? shared.next : shared.end) + expert, 1);
+      if (pair < pairs && expert >= 0)
+        add_shared((pair < share_start ? shared.next : shared.end) + expert, 1);
     }
   }
 }
@@ -34,7 +36,8 @@ ITFS_DEVICE void lay_out(const Sorting& p, SortingShared& shared) {
   for (int first = 0; first < routing.global_experts; first += kLanes) {
     const int expert = first + lane_index();
     const bool here = expert < routing.global_experts && (!routing.mask.data || is_here(routing, expert));
-    const int count = here ? shared.next[expert] + shared.end[expert] : 0, padded = round_up(count, p.block_size);
+    const int count = here ? shared.next[expert] + shared.end[expert] : 0,
+              padded = round_up(count, p.block_size);
     const int start = entries + sum_up_to_lane(padded) - padded;
     const LaneMask votes = ballot(here);
     shared.local[expert] = here ? locals + count_lanes(votes & lanes_below(lane_index())) : -1;
@@ -72,21 +75,28 @@ ITFS_DEVICE void place_pairs(const Sorting& p, int first, int end, SortingShared
 ITFS_DEVICE void fill_rest(const Sorting& p, const SortingShared& shared) {
   constexpr int kWarps = kSortingThreads / kLanes;
   const Routing& routing = p.routing;
-  const auto blocks_before = [&](int expert) { return expert ? ceil_div(shared.end[expert - 1], p.block_size) : 0; };
-  const auto pad = [&](int entry) { p.token_ids[entry] = routing.topk << 24 | routing.tokens, p.weights[entry] = 0; };
+  const auto blocks_before = [&](int expert) {
+    return expert ? ceil_div(shared.end[expert - 1], p.block_size) : 0;
+  };
+  const auto pad = [&](int entry) {
+    p.token_ids[entry] = routing.topk << 24 | routing.tokens, p.weights[entry] = 0;
+  };
 
-  for (int expert = block_x() * kWarps + warp_index(); expert < routing.global_experts; expert += grid_x() * kWarps) {
+  for (int expert = block_x() * kWarps + warp_index(); expert < routing.global_experts;
+       expert += grid_x() * kWarps) {
     const int end = blocks_before(expert + 1);
     for (int block = blocks_before(expert) + lane_index(); block < end; block += kLanes) {
       p.expert_ids[block] = shared.local[expert];
     }
-    for (int entry = shared.end[expert] + lane_index(); entry < end * p.block_size; entry += kLanes) pad(entry);
+    for (int entry = shared.end[expert] + lane_index(); entry < end * p.block_size; entry += kLanes)
+      pad(entry);
   }
 
   const int used = blocks_before(routing.global_experts);
   const int thread = block_x() * kSortingThreads + thread_index(), threads = grid_x() * kSortingThreads;
   for (int entry = used * p.block_size + thread; entry < p.length; entry += threads) pad(entry);
-  for (int block = used + thread; block < ceil_div(p.length, p.block_size); block += threads) p.expert_ids[block] = -1;
+  for (int block = used + thread; block < ceil_div(p.length, p.block_size); block += threads)
+    p.expert_ids[block] = -1;
   if (thread < p.count_of_counts) p.counts[thread] = thread ? routing.tokens : used * p.block_size;
 }
 
@@ -94,7 +104,8 @@ ITFS_DEVICE void sort(const Sorting& p) {
   ITFS_BLOCK_SHARED SortingShared shared;
   const int pairs = p.routing.tokens * p.routing.topk, share = ceil_div(pairs, grid_x());
   const int first = block_x() * share;
-  for (int i = thread_index(); i < p.routing.global_experts; i += kSortingThreads) shared.next[i] = shared.end[i] = 0;
+  for (int i = thread_index(); i < p.routing.global_experts; i += kSortingThreads)
+    shared.next[i] = shared.end[i] = 0;
   wait_for_previous_kernel();
   sync_block();
   count_pairs(p.routing, first, shared);

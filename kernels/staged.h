@@ -31,17 +31,21 @@ struct FourChannels {
 #pragma unroll
     for (int i = 0; !kIsGemm && i < 4; ++i) {
       const int row = first_row + i;
-      if (by_channel.values.data) scale_bits[i] = load_bits(by_channel.values, scale_index(by_channel, group, row, 0));
+      if (by_channel.values.data)
+        scale_bits[i] = load_bits(by_channel.values, scale_index(by_channel, group, row, 0));
       if (mm.bias.data) bias_bits[i] = load_bits(mm.bias, group * i64(mm.n << mm.gated) + row);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scales[i] = kIsGemm ? (mm.alpha ? *mm.alpha : mm.host_alpha) : decode_or(1, by_channel.values, scale_bits[i]);
+      scales[i] =
+          kIsGemm ? (mm.alpha ? *mm.alpha : mm.host_alpha) : decode_or(1, by_channel.values, scale_bits[i]);
       biases[i] = kIsGemm ? 0 : decode_or(0, mm.bias, bias_bits[i]);
     }
   }
 
-  ITFS_DEVICE float apply(const Unit& sums, int i) const { return as_float(sums.words[i]) * scales[i] + biases[i]; }
+  ITFS_DEVICE float apply(const Unit& sums, int i) const {
+    return as_float(sums.words[i]) * scales[i] + biases[i];
+  }
 };
 
 // Finishes and stores a tile. A thread takes four columns of every few rows.
@@ -50,7 +54,8 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
                              StagedSums& shared) {
   const int lane = lane_index(), row_shift = weights.gated ? 4 : 5;
   const int local = (thread_index() & ((1 << row_shift) - 1)) * 4, column = weights.first_column + local;
-  const int place = weights.gated ? local / 32 * 64 + local % 32 : local, safe_column = lesser(column, mm.n - 4);
+  const int place = weights.gated ? local / 32 * 64 + local % 32 : local,
+            safe_column = lesser(column, mm.n - 4);
   const FourChannels first(mm, tile.group, safe_column);
   const FourChannels up(mm, tile.group, safe_column + (weights.gated ? mm.n : 0));
   float smooth[4] = {1, 1, 1, 1};
@@ -61,7 +66,8 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
 
   for (int first_token = 0; first_token < tile.rows; first_token += kLanes) {
     const bool is_live = source_row(mm, tile, first_token + lane) >= 0;
-    const float lane_weight = is_live && mm.row_weights ? mm.row_weights[tile.first_row + first_token + lane] : 1;
+    const float lane_weight =
+        is_live && mm.row_weights ? mm.row_weights[tile.first_row + first_token + lane] : 1;
     const LaneMask live = ballot(is_live);
     sync_block();
     if (Loop::first_token() == first_token) {
@@ -69,7 +75,8 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
       for (int i = 0; i < 64; ++i) {
         const int weight_tile = i / 16, t = i / 4 % 4, j = i % 4;
         const u32 row = Loop::first_weight() + weight_tile * 16 + mma_sum_row(lane, j);
-        shared.at(mma_sum_token(lane, j), row, t * kMmaTokens).words[row % 4] = as_bits(loop.sums[weight_tile][t][j]);
+        shared.at(mma_sum_token(lane, j), row, t * kMmaTokens).words[row % 4] =
+            as_bits(loop.sums[weight_tile][t][j]);
       }
     }
     sync_block();
@@ -83,13 +90,15 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
       for (int i = 0; i < 4; ++i) {
         values[i] = first.apply(sums, i);
         if (!kIsGemm && mm.activation != kNoActivation) {
-          values[i] = activate(mm.activation, values[i]) * (weights.gated ? up.apply(up_sums, i) : 1) * smooth[i];
+          values[i] =
+              activate(mm.activation, values[i]) * (weights.gated ? up.apply(up_sums, i) : 1) * smooth[i];
         }
         values[i] *= row_weight;
       }
-      u8* start = mm.out + tile.batch * mm.out_group_stride + (tile.first_row + first_token + token) * mm.out_stride;
-      reinterpret_cast<u64*>(start)[column / 4] =
-          pack_pair(mm.out_dtype, values[0], values[1]) | u64(pack_pair(mm.out_dtype, values[2], values[3])) << 32;
+      u8* start =
+          mm.out + tile.batch * mm.out_group_stride + (tile.first_row + first_token + token) * mm.out_stride;
+      reinterpret_cast<u64*>(start)[column / 4] = pack_pair(mm.out_dtype, values[0], values[1]) |
+                                                  u64(pack_pair(mm.out_dtype, values[2], values[3])) << 32;
     }
   }
 }
@@ -123,7 +132,8 @@ template <StagedMode kMode> ITFS_DEVICE void run_staged(const Staged& p) {
 
 // A mode that the plan never picks for these weights is left empty.
 template <StagedMode kMode> ITFS_DEVICE void staged(const Staged& p) {
-  constexpr bool kUsed = kMode == kBytes ? multiplies_as_bytes(kWeights, kNativeFp8) : kMode == kWidened || kQuantized;
+  constexpr bool kUsed =
+      kMode == kBytes ? multiplies_as_bytes(kWeights, kNativeFp8) : kMode == kWidened || kQuantized;
   if constexpr (kUsed) run_staged<kMode>(p);
 }
 

@@ -47,7 +47,8 @@ template <int kRows, int kGrowth> class Courier {
     for (int i = 0; i < kLoads; ++i) held_[i] = {};
     if (chunk() * int(sizeof(Unit)) >= bytes_left) return;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) held_[i] = reinterpret_cast<const Unit*>(step + sources_[i] * stride)[chunk()];
+    for (int i = 0; i < kLoads; ++i)
+      held_[i] = reinterpret_cast<const Unit*>(step + sources_[i] * stride)[chunk()];
   }
 
   // `convert` makes a unit from 4 / kGrowth words.
@@ -55,7 +56,8 @@ template <int kRows, int kGrowth> class Courier {
 #pragma unroll
     for (int i = 0; i < kLoads * kGrowth; ++i) {
       const int load = i / kGrowth, part = i % kGrowth;
-      to.at(first_row(), chunk() * kGrowth + part, load * kRowsAtOnce) = convert(held_[load].words + part * 4 / kGrowth);
+      to.at(first_row(), chunk() * kGrowth + part, load * kRowsAtOnce) =
+          convert(held_[load].words + part * 4 / kGrowth);
     }
   }
 
@@ -108,7 +110,8 @@ template <StagedMode kMode> class StagedLoop {
   static ITFS_DEVICE int first_weight() { return u32(thread_index()) / kLanes % 2 * 64; }
   static ITFS_DEVICE int first_token() { return u32(thread_index()) / kLanes / 2 * kLanes; }
 
-  ITFS_DEVICE void run(const Staged& p, const Tile& tile, const TileWeights& weights, StagedOperands& shared) {
+  ITFS_DEVICE void run(const Staged& p, const Tile& tile, const TileWeights& weights,
+                       StagedOperands& shared) {
     const Matmul& mm = p.mm;
     const bool prepared = kIsGemm && mm.prepared;
     const auto x_row = [&](int i) { return greater(source_row(mm, tile, i), 0); };
@@ -131,7 +134,8 @@ template <StagedMode kMode> class StagedLoop {
       if constexpr (kQuantized) {
         const int column = lesser(k + lane / 4 % kScales * 32, mm.k - 1);
         const Scales& of_w = mm.block_scales;
-        if (of_w.values.data) w_scale = load_bits(of_w.values, scale_index(of_w, tile.group, w_scale_row, column));
+        if (of_w.values.data)
+          w_scale = load_bits(of_w.values, scale_index(of_w, tile.group, w_scale_row, column));
         if (x_scales) x_scale = x_scales[scale_index(mm.x.scales, tile.batch, x_scale_row, k)];
       }
     };
@@ -159,7 +163,8 @@ template <StagedMode kMode> class StagedLoop {
     return kHalves && kDtype == kFp8 ? halved_as_fnuz(words) : unit_of(words);
   }
 
-  template <class X> static ITFS_DEVICE void store_input(const X& x, Dtype dtype, SwizzledRows<kStagedTokens>& to) {
+  template <class X>
+  static ITFS_DEVICE void store_input(const X& x, Dtype dtype, SwizzledRows<kStagedTokens>& to) {
     if constexpr (!kIsGemm && !kHalves) {
       x.store(to, [](const u32* words) { return unit_of(words); });
     } else if (dtype == kFp8) {
@@ -171,10 +176,12 @@ template <StagedMode kMode> class StagedLoop {
 
   // Of every four units in a row, a lane takes one.
   template <int kRows>
-  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int first, int row, int block, u32 (&words)[kBlockWords]) {
+  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int first, int row, int block,
+                                   u32 (&words)[kBlockWords]) {
 #pragma unroll
     for (int i = 0; i < kBlockWords / 4; ++i) {
-      const Unit unit = from.at(first + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()), row);
+      const Unit unit =
+          from.at(first + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()), row);
 #pragma unroll
       for (int word = 0; word < 4; ++word) words[4 * i + word] = unit.words[word];
     }
@@ -189,7 +196,8 @@ template <StagedMode kMode> class StagedLoop {
       read_row(shared.x, first_token(), t * kMmaTokens, block, x[t]);
 #pragma unroll
       for (int i = 0; kQuantized && i < kSumTokens; ++i) {
-        x_factors[t][i] = as_float(read_lane(as_bits(x_factor), t * kMmaTokens + mma_sum_token(lane_index(), i)));
+        x_factors[t][i] =
+            as_float(read_lane(as_bits(x_factor), t * kMmaTokens + mma_sum_token(lane_index(), i)));
       }
     }
 #pragma unroll
@@ -203,7 +211,8 @@ template <StagedMode kMode> class StagedLoop {
         float part[4] = {};
         mma_words<kOperand>(kQuantized ? part : sums[tile][t], w, x[t]);
 #pragma unroll
-        for (int i = 0; kQuantized && i < 4; ++i) sums[tile][t][i] += part[i] * (factor * x_factors[t][i % kSumTokens]);
+        for (int i = 0; kQuantized && i < 4; ++i)
+          sums[tile][t][i] += part[i] * (factor * x_factors[t][i % kSumTokens]);
       }
     }
   }

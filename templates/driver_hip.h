@@ -42,7 +42,8 @@ inline int check(int result, const char* what) {
   return fail(ITFS_STATUS_DRIVER_ERROR, "%s: %s (HIP error %d)", what, api.hipGetErrorString(result), result);
 }
 
-#define ITFS_HIP(function, ...) ITFS_TRY(::itfs::hip::check(::itfs::hip::api.function(__VA_ARGS__), #function))
+#define ITFS_HIP(function, ...) \
+  ITFS_TRY(::itfs::hip::check(::itfs::hip::api.function(__VA_ARGS__), #function))
 
 // The caller's streams and memory belong to the runtime that it has loaded, so that one comes first.
 inline void* open_runtime() {
@@ -60,7 +61,8 @@ inline int load_runtime() {
   const Loading loading;
   if (api.library) return 0;
   void* library = open_runtime();
-  if (!library) return fail(ITFS_STATUS_DRIVER_ERROR, "the HIP runtime of ROCm 6 or 7 is not installed: %s", dlerror());
+  if (!library)
+    return fail(ITFS_STATUS_DRIVER_ERROR, "the HIP runtime of ROCm 6 or 7 is not installed: %s", dlerror());
 #define ITFS_FIND(name, ...) ITFS_TRY(find_symbol(library, #name, api.name));
   ITFS_HIP_FUNCTIONS(ITFS_FIND)
   store_release(api.library, library);
@@ -86,11 +88,12 @@ class Gpu {
   }
 
   int open(int device, void* stream) {
-    ITFS_REQUIRE(device >= 0 && device < kMaxDevices, "device must be 0 to %d, got %d", kMaxDevices - 1, device);
+    ITFS_REQUIRE(device >= 0 && device < kMaxDevices, "device must be 0 to %d, got %d", kMaxDevices - 1,
+                 device);
     if (!load_acquire(hip::api.library)) ITFS_TRY(hip::load_runtime());
     device_ = device;
     stream_ = stream;
-    ITFS_HIP(hipGetDevice, &previous_);
+    ITFS_TRY(hip::check(hip::api.hipGetDevice(&previous_), "no AMD GPU can be used"));
     switched_ = previous_ != device;
     if (switched_) ITFS_HIP(hipSetDevice, device);
 
@@ -107,10 +110,12 @@ class Gpu {
   int launch(Kernel& kernel, const Shape& shape, const void* parameters, u64 bytes) {
     if (!load_acquire(kernel.functions[device_])) ITFS_TRY(load(kernel));
     const auto key = [](u64 number) { return reinterpret_cast<void*>(number); };
-    void* extra[] = {key(hip::kBufferPointer), const_cast<void*>(parameters), key(hip::kBufferSize), &bytes, key(hip::kEnd)};
+    void* extra[] = {key(hip::kBufferPointer), const_cast<void*>(parameters), key(hip::kBufferSize), &bytes,
+                     key(hip::kEnd)};
     const u32 *grid = shape.grid, *block = shape.block;
-    return hip::check(hip::api.hipModuleLaunchKernel(kernel.functions[device_], grid[0], grid[1], grid[2], block[0], block[1],
-                                                     block[2], shape.shared_bytes, stream_, nullptr, bytes ? extra : nullptr),
+    return hip::check(hip::api.hipModuleLaunchKernel(kernel.functions[device_], grid[0], grid[1], grid[2],
+                                                     block[0], block[1], block[2], shape.shared_bytes,
+                                                     stream_, nullptr, bytes ? extra : nullptr),
                       kernel.name);
   }
 

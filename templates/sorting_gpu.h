@@ -10,12 +10,18 @@ inline int run(const itfs_sorting_args& a) {
   Gpu gpu;
   ITFS_TRY(gpu.open(a.device, a.stream));
   const int pairs = a.tokens * a.topk, length = pairs + a.experts * a.block_size - lesser(a.topk, a.experts);
-  const Sorting p = {routing_of(a, a.experts), a.block_size, length,
-                     static_cast<int*>(a.sorted_token_ids), static_cast<float*>(a.sorted_weights),
-                     static_cast<int*>(a.sorted_expert_ids), static_cast<int*>(a.num_valid_ids), a.num_valid_count};
+  const Sorting p = {routing_of(a, a.experts),
+                     a.block_size,
+                     length,
+                     static_cast<int*>(a.sorted_token_ids),
+                     static_cast<float*>(a.sorted_weights),
+                     static_cast<int*>(a.sorted_expert_ids),
+                     static_cast<int*>(a.num_valid_ids),
+                     a.num_valid_count};
   // One warp of each block places pairs, so its share is kept short; all its threads write padding.
   const int wanted = greater(pairs / (4 * kLanes), length / (8 * kSortingThreads)) + 1;
-  return gpu.launch(sorting_kernel, overlapping(lesser(wanted, gpu.processors()), 1, kSortingThreads), &p, sizeof p);
+  return gpu.launch(sorting_kernel, overlapping(lesser(wanted, gpu.processors()), 1, kSortingThreads), &p,
+                    sizeof p);
 }
 
 }  // namespace itfs

@@ -4,13 +4,16 @@
         itfs.asm_moe(...)  # CPU tensors
     gpu.launches  # what the driver was asked to start
 
-It needs only g++. Hopper's tile kernels, and any real binary, are checked and recorded but not run.
+It needs only g++, on x86-64. Hopper's tile kernels and real binaries are recorded but not run.
 """
 
 import functools
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from unittest import mock
+
+import pytest
 
 from itfs.build.kernels import Binary, Kernels
 from itfs.runtime import devices
@@ -27,14 +30,18 @@ ARCHS = ("gfx942", "gfx950", "sm_80", "sm_120")
 def emulate(arch: str, processors: int | None = None, edits: Sequence[Edit] = ()) -> Iterator[Driver]:
     """Inside, CPU tensors are on an emulated GPU. `edits` are faults to plant in its kernels."""
     gpu = stand_in(arch, processors)
-    gpu.launches, gpu.edits = [], tuple(edits)
+    gpu.edits = tuple(edits)
     with mock.patch.object(Kernels, "binary", _emulated_binary), devices.override("cpu", arch, gpu.path):
         yield gpu
 
 
 def stand_in(arch: str, processors: int | None = None) -> Driver:
     """The driver alone. With `devices.override("cpu", arch, driver.path)` it is given real binaries."""
-    return _driver(arch, processors or GPUS[arch].processors)
+    if platform.machine() != "x86_64":
+        pytest.skip("the emulator's context switch is written for x86-64")
+    driver = _driver(arch, processors or GPUS[arch].processors)
+    driver.launches = []
+    return driver
 
 
 @functools.cache  # a launcher keeps the handles that its driver gave it

@@ -115,14 +115,18 @@ class CudaDriver(Driver):
         require(config.shared_bytes <= allowed, f"{config.shared_bytes} bytes of shared memory, of {allowed}")
         # A tensor map is aligned to 64 bytes, which moves the parameter from where `extra` would put it.
         has_tensor_maps = self._functions[function - 1].name.startswith("itfs_tile")
-        require(bool(parameters) == has_tensor_maps != bool(extra) or not (parameters or extra), "wrong protocol")
+        require(
+            bool(parameters) == has_tensor_maps != bool(extra) or not (parameters or extra), "wrong protocol"
+        )
         argument = b"" if parameters else self._read_argument(extra, None)
         require(len(argument) <= 4096, "over 4 KB of arguments")
         shape = tuple(config.grid), tuple(config.block), config.shared_bytes, config.stream or 0
         launch = Launch(self._functions[function - 1], *shape, argument, cluster, _MAY_OVERLAP in attributes)
         self._start(launch, self.current_device)
 
-    @exported(c_void_p, c_int, c_uint32, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4)
+    @exported(
+        c_void_p, c_int, c_uint32, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4
+    )
     def cuTensorMapEncodeTiled(self, out: int, dtype: int, rank: int, address: int, *rest: Any) -> None:
         require(1 <= rank <= 5, f"a tensor map of rank {rank}")
         sizes, strides, box, steps = rest[0][:rank], rest[1][: rank - 1], rest[2][:rank], rest[3][:rank]

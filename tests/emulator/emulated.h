@@ -40,7 +40,8 @@ inline void let_next_kernel_start() {}
 
 // Pauses until the whole warp is here, and then runs Operands::apply once for all of its lanes.
 template <class Operands> Operands in_warp(Operands operands) {
-  emulator::with_warp([](void* const* all) { Operands::apply(reinterpret_cast<Operands* const*>(all)); }, &operands);
+  emulator::with_warp([](void* const* all) { Operands::apply(reinterpret_cast<Operands* const*>(all)); },
+                      &operands);
   return operands;
 }
 
@@ -59,7 +60,8 @@ struct Shuffle {
   int value, from, result;
 
   static void apply(Shuffle* const* lanes) {
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane]->result = lanes[lanes[lane]->from & (kLanes - 1)]->value;
+    for (int lane = 0; lane < kLanes; ++lane)
+      lanes[lane]->result = lanes[lanes[lane]->from & (kLanes - 1)]->value;
   }
 };
 
@@ -101,7 +103,8 @@ inline float fast_reciprocal(float value) { return 1 / value; }
 
 template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) {
   u32 picked = 0;
-  for (int i = 0; i < 4; ++i) picked |= u32(u8((u64(high) << 32 | low) >> 8 * (kSelector >> 4 * i & 7))) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    picked |= u32(u8((u64(high) << 32 | low) >> 8 * (kSelector >> 4 * i & 7))) << 8 * i;
   return picked;
 }
 
@@ -126,14 +129,16 @@ struct Format {
     const double size = lesser(__builtin_fabs(value), double(decode(largest)));
     const int exponent = greater(size ? __builtin_ilogb(size) : -bias, 1 - bias);
     const u32 steps = __builtin_rint(__builtin_ldexp(size, mantissa_bits - exponent));
-    const u32 bits = (((exponent + bias - 1) << mantissa_bits) + steps) | !!__builtin_signbit(value) << sign_bit;
+    const u32 bits = (((exponent + bias - 1) << mantissa_bits) + steps) | !!__builtin_signbit(value)
+                                                                              << sign_bit;
     return bits == nan ? 0 : bits;  // fnuz has no -0
   }
 };
 
 constexpr Dtype kNativeFp8 = ITFS_EMULATED_FP8;
 constexpr Format kFp16Format = {15, 10, 15, 0x7bff, 0x7fff};
-constexpr Format kFp8Format = kNativeFp8 == kFp8fnuz ? Format{7, 3, 8, 0x7f, 0x80} : Format{7, 3, 7, 0x7e, 0x7f};
+constexpr Format kFp8Format =
+    kNativeFp8 == kFp8fnuz ? Format{7, 3, 8, 0x7f, 0x80} : Format{7, 3, 7, 0x7e, 0x7f};
 
 // Every value of a dtype, since the matrix core decodes thousands for each call.
 template <Dtype kDtype> struct Table {
@@ -142,7 +147,9 @@ template <Dtype kDtype> struct Table {
   Table() {
     for (u32 bits = 0; bits < 1 << bits_of(kDtype); ++bits) {
       const Format& format = kDtype == kFp16 ? kFp16Format : kFp8Format;
-      values[bits] = kDtype == kBf16 ? as_float(bits << 16) : kDtype == kInt8 ? int8_t(bits) : format.decode(bits);
+      values[bits] = kDtype == kBf16   ? as_float(bits << 16)
+                     : kDtype == kInt8 ? int8_t(bits)
+                                       : format.decode(bits);
     }
   }
 };
@@ -219,7 +226,8 @@ template <Dtype kDtype, int kDepth> struct MatrixProduct {
       for (int k = 0; k < kDepth; ++k)
         for (int token = 0; token < kMmaTokens; ++token) products[row][token] += w[row][k] * x[k][token];
     for (int lane = 0; lane < kLanes; ++lane)
-      for (int i = 0; i < 4; ++i) lanes[lane]->sums[i] += products[mma_sum_row(lane, i)][mma_sum_token(lane, i)];
+      for (int i = 0; i < 4; ++i)
+        lanes[lane]->sums[i] += products[mma_sum_row(lane, i)][mma_sum_token(lane, i)];
   }
 };
 

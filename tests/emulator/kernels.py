@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -29,11 +30,16 @@ GPUS = {
 
 
 class Edit(NamedTuple):
-    """Replaces the only occurrence of `old` in a file such as "kernels/staged.h"."""
+    """Replaces one occurrence of `old` in a file such as "kernels/staged.h"."""
 
     file: str
     old: str
     new: str
+    occurrence: int = 0
+
+    def apply(self, source: bytes) -> bytes:
+        start = [*re.finditer(re.escape(self.old.encode()), source)][self.occurrence].start()
+        return source[:start] + self.new.encode() + source[start + len(self.old) :]
 
 
 _FLAGS = (
@@ -51,9 +57,8 @@ def host_library(config: Config, edits: tuple[Edit, ...]) -> ctypes.PyDLL:
     gpu, source = GPUS[config.arch], f"kernels/{config.op}.cu"
     files = sources.snapshot(source)
     files.update({path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))})
-    for file, old, new in edits:
-        assert files[file].count(old.encode()) == 1, f"{file} must hold {old!r} exactly once"
-        files[file] = files[file].replace(old.encode(), new.encode())
+    for edit in edits:
+        files[edit.file] = edit.apply(files[edit.file])
     defines = {"ITFS_EMULATED": 1, "ITFS_EMULATED_LANES": gpu.lanes, "ITFS_EMULATED_FP8": gpu.native_fp8}
     arguments = [*_FLAGS, *flags_of({**config.defines, **defines}), "-I.", "-Ikernels", "-x", "c++", source]
     return ctypes.PyDLL(str(build(config.name, files, arguments)))

@@ -1,0 +1,81 @@
+"""What can be read off the AMD binaries without running them."""
+
+import functools
+import re
+import subprocess
+
+import pytest
+
+import itfs
+from itfs.abi import Mainloop
+from itfs.build.kernels import Kernels
+from itfs.ops import calls, cases
+from itfs.runtime import devices
+from tests.amd import tools
+from tests.amd.code_objects import CONFIGS, PAGE, TABLE, binary_of, kernels_of, metadata_of, table
+from tests.emulator import stand_in
+
+EACH_CONFIG = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.arch}-{config.name}")
+
+
+@functools.cache
+def launches():
+    """Each family of kernels, as the real launchers start it."""
+    runtime, routing = stand_in("gfx942"), cases.routing(4, 2, 2)
+    with devices.override("cpu", "gfx942", runtime.path):
+        itfs.moe_sorting(**routing, num_experts=2)
+        for mainloop in (Mainloop.STREAM, Mainloop.STAGED):
+            with calls.forced(mainloop):
+                itfs.asm_moe(**cases.moe_case("fp8"))
+                itfs.fp8_gemm(**cases.gemm_case())
+    return {family(launch.name): launch for launch in runtime.launches}
+
+
+def family(name):
+    return name.split("_")[1]
+
+
+@EACH_CONFIG
+def test_each_kernel_takes_what_the_launcher_passes(config):
+    for kernel in kernels_of(config):
+        launch = launches()[family(kernel.name)]
+        assert kernel.argument_bytes == (len(launch.argument),), kernel
+        assert (kernel.threads, 1, 1) == launch.block, kernel
+
+
+@EACH_CONFIG
+def test_no_kernel_spills_and_two_waves_fit_a_simd(config):
+    metadata = metadata_of(config)
+    assert metadata["amdhsa.target"].endswith(config.arch)
+    assert metadata["amdhsa.version"] == [1, 2]  # code object 5, which ROCm 6.0 loads
+    assert [kernel for kernel in kernels_of(config) if kernel.uses_scratch or kernel.waves < 2] == []
+
+
+@EACH_CONFIG
+def test_the_hot_loops_hold_mfma_and_16_byte_loads(config, tmp_path):
+    (tmp_path / "code").write_bytes(binary_of(config))
+    command = [tools.program("llvm-objdump-22", "/opt/rocm/llvm/bin/llvm-objdump"), "-d", tmp_path / "code"]
+    _, *parts = re.split(r"^\w+ <(\w+)>:$", subprocess.check_output(command, text=True), flags=re.MULTILINE)
+    listings = dict(zip(parts[::2], parts[1::2], strict=True))
+    for kernel in kernels_of(config):
+        if kernel.is_empty or family(kernel.name) not in ("stream", "staged"):
+            continue
+        # With scale blocks of 32, a streaming lane's share of one block is under 16 bytes.
+        load = "global_load" if re.match("itfs_stream.*fine", kernel.name) else "global_load_dwordx4"
+        over_k = [loop for loop in loops(listings[kernel.name]) if "global_store" not in loop]
+        assert any("v_mfma" in loop and load in loop for loop in over_k), kernel.name
+
+
+def loops(listing):
+    """For each backward branch, the instructions that it repeats."""
+    code = [(int(at, 16), text) for text, at in re.findall(r"^\t(.*?) *// (\w+):", listing, re.MULTILINE)]
+    for end, text in code:
+        if (branch := re.fullmatch(r"s_c?branch\w* (\d+)", text)) and int(branch[1]) >= 2**15:
+            start = end + 4 * (1 + int(branch[1]) - 2**16)
+            yield " ".join(text for at, text in code if start <= at <= end)
+
+
+def test_the_docs_give_each_kernels_resources():
+    if any(Kernels(config).shipped_fault() for config in CONFIGS):
+        pytest.skip("the table describes the shipped binaries, which are not fresh")
+    assert TABLE.search(PAGE.read_text())[0] == table(), "run `python -m tests.amd.code_objects`"

@@ -1,0 +1,17 @@
+"""The tools that `make test` doesn't need and CI installs."""
+
+import os
+import shutil
+
+import pytest
+
+
+def need(found: object, what: str) -> None:
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def program(*names: str) -> str:
+    path = next(filter(None, map(shutil.which, names)), "")
+    need(path, names[0])
+    return path

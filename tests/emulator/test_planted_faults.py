@@ -1,0 +1,54 @@
+"""The emulated tests can fail: each fault planted in a kernel spoils an exact case."""
+
+import pytest
+
+import itfs
+from itfs.abi import Mainloop
+from itfs.ops import calls
+from tests.emulator import Edit, emulate
+from tests.ops import exact
+from tests.ops.judge import assert_exact
+
+pytestmark = pytest.mark.emulated
+
+STAGED, STAGED_LOOP = "kernels/staged.h", "kernels/staged_mainloop.h"
+STREAM, STREAM_LOOP = "kernels/stream.h", "kernels/stream_mainloop.h"
+BARRIER = "sync_block();"
+FAULTS = {
+    "nvidias_operand_layout": (
+        Mainloop.STAGED,
+        Edit(STAGED_LOOP, "mma_line(lane_index())", "lane_index() / 4"),
+    ),
+    "transposed_sums": (Mainloop.STREAM, Edit(STREAM, "mma_sum_row(", "mma_sum_token(")),
+    "no_barrier_before_overwriting": (Mainloop.STAGED, Edit(STAGED_LOOP, BARRIER, "", 0)),
+    "no_barrier_before_reading": (Mainloop.STREAM, Edit(STREAM_LOOP, BARRIER, "", -1)),
+}
+
+
+def run(mainloop, *edits):
+    case, want = exact.moe_case("bf16", tokens=70)
+    with emulate("gfx942", edits=edits), calls.forced(mainloop):
+        return itfs.asm_moe(**case), want
+
+
+@pytest.mark.parametrize(("mainloop", "edit"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_changes_the_result(mainloop, edit):
+    assert_exact(*run(mainloop))
+    got, want = run(mainloop, edit)
+    with pytest.raises(AssertionError, match="not exact"):
+        assert_exact(got, want)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("if (lane_index()) ballot(true);", "only some lanes of a warp"),
+        ("*reinterpret_cast<Unit*>(p.counts + 1) = {};", "Illegal instruction"),  # misaligned
+        ("p.counts[i64(1) << 45] = 0;", "Segmentation fault"),
+    ],
+)
+def test_what_would_hang_or_crash_a_gpu_is_an_error(statement, message):
+    case, _ = exact.moe_case("bf16", tokens=3)
+    edit = Edit("kernels/sorting.cu", BARRIER, statement + BARRIER)
+    with emulate("gfx942", edits=[edit]), pytest.raises(itfs.Error, match=f"{message}.*in block"):
+        itfs.moe_sorting(case["topk_ids"], case["topk_weight"], len(case["w1"]))
