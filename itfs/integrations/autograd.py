@@ -1,5 +1,7 @@
 """The kernels have no backward pass. A result says so, instead of silently dropping gradients."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,12 +22,12 @@ def _depend_on(inputs: list[Tensor], name: str) -> Tensor:
     return inputs[0].new_full((), -0.0, dtype=torch.float32)  # adding +0 would change a -0
 
 
-def _remember(ctx, inputs: tuple, output: Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     tensors, ctx.operation = inputs
     ctx.likes = [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _backward(ctx, grad: Tensor) -> tuple[list[Tensor], None]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
     # torch.compile traces this during the forward pass, so the error has to wait inside an operator.
     return [torch.ops.itfs.no_backward(grad, size, dtype, ctx.operation) for size, dtype in ctx.likes], None
 

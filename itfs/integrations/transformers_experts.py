@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from itfs.ops.moe import asm_moe
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -44,7 +45,7 @@ def experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     w1, w2 = getattr(layer, up), layer.down_proj
     if w1.dtype in (torch.float32, torch.float64):
         raise _refusal(layer, f"its weights are {w1.dtype}; load the model with dtype=torch.bfloat16")
-    options = {}
+    options: dict[str, Any] = {}
     if layer.has_bias:
         options.update(w1_bias=getattr(layer, f"{up}_bias"), w2_bias=layer.down_proj_bias)
     if w1.dtype in (torch.bfloat16, torch.float16):

@@ -34,18 +34,20 @@ def masked_gemm(**arguments: Any) -> Tensor:
     x, ids, w1, w2 = (arguments[name] for name in ("hidden_states", "topk_ids", "w1", "w2"))
     dtype = w1.dtype if w1.dtype in checks.FP8S else torch.float8_e4m3fn
     x, x_scale = quantize(x, dtype, (1, 128)) if x.dtype in checks.HALVES else (x, arguments["a8_scale"])
+    x_scale = x_scale.expand(-1, checks.ceil_div(x.shape[1], 128))  # if it has one scale a token
 
     chosen = ids == torch.arange(len(w1), device=ids.device)[:, None, None]  # [experts, tokens, topk]
     live = chosen.any(2)
     order = live.byte().argsort(dim=1, descending=True, stable=True)  # each expert's own tokens first
     masked_m = live.sum(1, dtype=torch.int32)
 
-    def gemm(lhs: tuple[Tensor, Tensor], w: Tensor, scale: Any) -> Tensor:
+    def gemm(lhs: tuple[Tensor, Tensor], w: Tensor, scale: Tensor) -> Tensor:
         out = torch.zeros(*order.shape, w.shape[1], dtype=torch.bfloat16, device=w.device)
         return fp8_grouped_gemm(lhs, (w, scale), out, masked_m=masked_m)
 
     rows = x.view(torch.uint8)[order].view(x.dtype)
-    gate, up = gemm((rows, x_scale[order]), w1, arguments.get("fc1_scale")).float().chunk(2, dim=-1)
+    fc1_scale = arguments.get("fc1_scale", x_scale[:0])  # weights that have none are refused by their dtype
+    gate, up = gemm((rows, x_scale[order]), w1, fc1_scale).float().chunk(2, dim=-1)
     y = gemm(quantize(torch.nn.functional.silu(gate) * up, dtype, (1, 128)), w2, arguments["fc2_scale"])
     weight = torch.where(chosen, arguments["topk_weight"], 0).sum(2).gather(1, order)
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)

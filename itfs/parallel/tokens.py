@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
         width = sum(size for _, size in self._layout())
         packed = self.states.new_zeros(rows, width + -width % _ROW_ALIGNMENT, dtype=torch.uint8)
         wire, count = self.unpack(packed), len(self.ids)
-        wire.ids[count:] = -1
+        wire.ids[count:].fill_(-1)
         # The clamp keeps an int64 sentinel from wrapping round to a real expert.
         ids = self.ids.clamp(-1, torch.iinfo(torch.int32).max)
         for field, part in zip(wire, self._replace(ids=ids), strict=True):
