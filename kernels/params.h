@@ -176,6 +176,7 @@ struct Prepare {
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
+  const int* live_rows;  // if set, the rows from this one on hold nothing
 
   // Block scales in bf16, copied to floats for a mainloop that can only copy them.
   const u16* narrow_scales[2];

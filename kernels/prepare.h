@@ -38,6 +38,7 @@ ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
   const u32 stretches = ceil_div(p.k, kPrepareColumns);
   const int row = stretch / stretches, first = stretch % stretches * kPrepareColumns + lane_index() * 8;
   if (row >= routing.tokens * (p.rows_are_pairs ? routing.topk : 1)) return;
+  if (p.live_rows && row >= *p.live_rows) return;
   const int expert = p.rows_are_pairs ? local_expert(routing, expert_of_pair(routing, row)) : 0;
   if (expert < 0) return;
 

@@ -103,10 +103,12 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
   }
 }
 
-// An AMD GPU deals blocks in turn to 8 dies, each with its own L2. Adjacent tiles should share one.
+// An AMD GPU deals blocks in turn to 8 dies, each with its own L2. Adjacent tiles should share one,
+// but only in short runs: there may be fewer tiles than blocks, and every die must get some.
 ITFS_DEVICE int first_tile() {
-  constexpr int kDies = kLanes == 64 ? 8 : 1;
-  return grid_x() % kDies ? block_x() : block_x() % kDies * (grid_x() / kDies) + block_x() / kDies;
+  constexpr u32 kDies = kLanes == 64 ? 8 : 1, kRun = 8, kRound = kDies * kRun;
+  const u32 block = block_x(), round = block / kRound * kRound;
+  return round + kRound > grid_x() ? block : round + block % kDies * kRun + block % kRound / kDies;
 }
 
 template <StagedMode kMode> ITFS_DEVICE void run_staged(const Staged& p) {

@@ -149,7 +149,7 @@ inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   ITFS_TRY(launch_prepare(gpu, input));
   ITFS_TRY(launch_staged(gpu, up, plan.staged[0], input.spread));
   if (kQuantized) {
-    inner.routing.tokens = down.groups.rows;
+    inner.routing.tokens = down.groups.rows, inner.live_rows = s.offsets + a.experts;
     rewrite_for_staged(inner, down, plan.staged[1], s.inner, s.row_scales);
     ITFS_TRY(launch_prepare(gpu, inner));
   }

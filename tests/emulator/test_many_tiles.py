@@ -49,8 +49,8 @@ def test_batch_invariant_bits_do_not_depend_on_the_batch(arch, mode):
 
 @ON_BOTH_VENDORS
 def test_a_gemm_with_more_groups_than_a_warp_has_lanes(arch):
-    case = exact.gemm_case("offsets", m=3, n=24, k=48, groups=70)
-    case["offsets"][1:60] = 150
-    with emulate(arch, processors=4):
+    case = exact.gemm_case("offsets", m=3, n=136, k=48, groups=70)
+    case["offsets"][30:40] = 100
+    with emulate(arch, processors=35):  # 70 blocks: one round of the 8 dies, and a partial one
         got = itfs.fp8_grouped_gemm(**case)
     assert_exact(got, exact.gemm_result(case))
