@@ -8,6 +8,7 @@
 
 using namespace itfs;
 
+ITFS_STREAM_KERNEL(itfs_stream_1, kGemm, 1, false)
 ITFS_STREAM_KERNEL(itfs_stream_8, kGemm, 8, false)
 ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, false)
 ITFS_STREAM_KERNEL(itfs_stream_32, kGemm, 32, false)

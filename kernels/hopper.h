@@ -15,6 +15,22 @@ ITFS_DEVICE int cluster_rank() {
   return rank;
 }
 
+// A launch without clusters counts as clusters of one block.
+ITFS_DEVICE int cluster_index() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+ITFS_DEVICE int cluster_count() {
+  int count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
+}
+
+// Orders nothing but what publish_barriers() has.
+ITFS_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+ITFS_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 ITFS_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 ITFS_DEVICE u32 address_in_block(int rank, const void* pointer) {
@@ -128,11 +144,6 @@ ITFS_DEVICE u64 cache_policy(bool read_again) {
 
 ITFS_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-ITFS_DEVICE void prefetch_box(const TensorMap& map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.byte),
-               "r"(box.row), "r"(box.group));
-}
-
 ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -162,6 +173,21 @@ ITFS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::
 // Waits until all but the last kPending commits have read their shared memory.
 template <int kPending> ITFS_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// ---- Signals between kernels
+
+// Counts the warp in, once all that it has stored can be read. The whole warp calls it.
+ITFS_DEVICE void signal_after_stores(int* counter) {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+  __syncwarp();
+  if (threadIdx.x % kLanes == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+ITFS_DEVICE bool has_reached(const int* counter, int count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;" : "=r"(value) : "l"(counter) : "memory");
+  return value >= count;
 }
 
 // ---- Registers, which a warpgroup can hand to the others

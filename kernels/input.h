@@ -23,28 +23,28 @@ ITFS_DEVICE ScaledUnit fetch_unit(const Input& x, int group, int row, int column
     u32 words[2];
   };
   const u8* start = x.data + group * x.group_stride + row * x.stride;
-  if (!kQuantized || x.dtype <= kFp16) return {reinterpret_cast<const Unit*>(start)[column / 8], 1};
-  const Bytes bytes = reinterpret_cast<const Bytes*>(start)[column / 8];
+  if (!kQuantized || x.dtype <= kFp16) return {reinterpret_cast<const Unit*>(start)[column >> 3], 1};
+  const Bytes bytes = reinterpret_cast<const Bytes*>(start)[column >> 3];
   const float* scales = static_cast<const float*>(x.scales.values.data);
   return {{{bytes.words[0], bytes.words[1]}}, scales ? scales[scale_index(x.scales, group, row, column)] : 1};
 }
 
-ITFS_DEVICE void smooth(const Array& factors, i64 index, float (&values)[8]) {
+ITFS_DEVICE void smooth(const Array& factors, int index, float (&values)[8]) {
   const Unit* units = static_cast<const Unit*>(factors.data);
   if (factors.dtype == kFp32) {
-    const Unit halves[2] = {units[index / 4], units[index / 4 + 1]};
+    const Unit halves[2] = {units[index >> 2], units[(index >> 2) + 1]};
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= as_float(halves[i / 4].words[i % 4]);
   } else {
     float by[8];
-    unpack_unit(factors.dtype, Unit(units[index / 8]), by);
+    unpack_unit(factors.dtype, Unit(units[index >> 3]), by);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= by[i];
   }
 }
 
 // Decodes a fetched unit and returns the scale that its values still need.
-ITFS_DEVICE float decode_unit(const Input& x, const ScaledUnit& raw, i64 smooth_index, float (&values)[8]) {
+ITFS_DEVICE float decode_unit(const Input& x, const ScaledUnit& raw, int smooth_index, float (&values)[8]) {
   if (kQuantized && x.dtype > kFp16) {
     unpack_unit(kFp16, widen_8_bit(x.dtype, raw.unit.words), values);
   } else {
@@ -67,7 +67,7 @@ ITFS_DEVICE float largest_in_block(const float (&values)[8]) {
 
 // A fetched unit as kWide, in the weights' order. All lanes of a warp must call it together.
 // bf16 can overflow FP16, so each block is scaled by a power of two, which loses nothing.
-ITFS_DEVICE ScaledUnit widen_unit(const Input& x, const ScaledUnit& raw, i64 smooth_index) {
+ITFS_DEVICE ScaledUnit widen_unit(const Input& x, const ScaledUnit& raw, int smooth_index) {
   if (!x.smooth.data) {
     if (!kQuantized) return raw;
     if (x.dtype > kFp16) return {in_weight_order<kWeights>(widen_8_bit(x.dtype, raw.unit.words)), raw.scale};

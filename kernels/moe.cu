@@ -9,9 +9,10 @@
 
 using namespace itfs;
 
-ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 2) { prepare(p); }
+ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 3) { prepare(p); }
 ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine(p); }
 
+ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_32, kUp, 32, false)

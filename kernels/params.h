@@ -168,7 +168,7 @@ struct Prepare {
   int* source_rows;     // [pairs], by sorted row
   float* row_weights;   // [pairs], by sorted row
   int* row_of_pair;     // [pairs]; -1 for a skipped pair
-  int* tile_counters;   // [2], zeroed
+  int* tile_counters;   // [3], zeroed
 
   Input x;
   int k;

@@ -9,27 +9,51 @@ namespace itfs {
 // The 8-bit dtype that activations are quantised to, where the tensor cores take one.
 constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
-ITFS_DEVICE void store_quantized(const Prepare& p, int row, int column, float (&values)[8], float scale) {
+ITFS_DEVICE void store_quantized(const Prepare& p, const Input& x, int row, int column, float (&values)[8], float scale) {
   // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
   constexpr bool kHalves = kWeights == kFp8 && kNarrow == kFp8fnuz;
-  float block_scale = p.x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
+  float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
   if (kHalves) block_scale *= 2;
   const float inverse = fast_reciprocal(block_scale);
   if (column >= p.k) return;
   u64 bytes = 0;
 #pragma unroll
   for (int i = 0; i < 8; i += 2) bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
-  const i64 block = row * i64(p.k) + column / kScaleBlock * kScaleBlock;
-  *reinterpret_cast<u64*>(p.out + (block << p.spread) + column % kScaleBlock) = bytes;
-  if (column % kScaleBlock == 0) {
-    p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = block_scale * scale;
-  }
+  const int block = column >> kScaleShift, within = column & (kScaleBlock - 1);
+  *reinterpret_cast<u64*>(p.out + (row * i64(p.k) << p.spread) + ((block * kScaleBlock << p.spread) + within)) = bytes;
+  if (within == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + block] = block_scale * scale;
 }
 
 ITFS_DEVICE void store_widened(const Prepare& p, int row, int column, const ScaledUnit& wide) {
   if (column >= p.k) return;
   reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = wide.unit;
   if (column % kScaleBlock == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = wide.scale;
+}
+
+// Rewrites kUnits units of each lane, from column `first`.
+template <int kUnits>
+ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, int row, int source, int expert, int first) {
+  ScaledUnit raw[kUnits] = {};
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const int column = first + i * kLanes * 8;
+    if (column < p.k) raw[i] = fetch_unit(x, 0, source, column);
+  }
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const int column = first + i * kLanes * 8, smooth_index = expert * p.k + lesser(column, p.k - 8);
+    if (widens) {
+      store_widened(p, row, column, widen_unit(x, raw[i], smooth_index));
+      continue;
+    }
+    float values[8];
+    const float scale = decode_unit(x, raw[i], smooth_index, values);
+    if constexpr (kQuantized) {
+      store_quantized(p, x, row, column, values, scale);
+    } else if (column < p.k) {
+      reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
+    }
+  }
 }
 
 // One warp rewrites kPrepareColumns of one row.
@@ -42,28 +66,17 @@ ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
   const int expert = p.rows_are_pairs ? local_expert(routing, expert_of_pair(routing, row)) : 0;
   if (expert < 0) return;
 
-  constexpr int kUnits = kPrepareColumns / 8 / kLanes;
-  ScaledUnit raw[kUnits] = {};
-#pragma unroll
-  for (int i = 0; i < kUnits; ++i) {
-    const int column = first + i * kLanes * 8;
-    if (column < p.k) raw[i] = fetch_unit(p.x, 0, p.rows_are_pairs ? token_of_pair(routing, row) : row, column);
+  const Input& x = p.x;
+  const int source = p.rows_are_pairs ? token_of_pair(routing, row) : row;
+  const bool widens = kQuantized && p.out_dtype == kWide;
+  if (kQuantized && !widens && x.dtype <= kFp16 && !x.fixed_scale) {
+    // The usual case, spelt out so that its code holds nothing else: it must keep up with memory.
+    const Input plain = {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride, 0, {}, x.smooth};
+    rewrite_units<kPrepareColumns / 8 / kLanes>(p, plain, false, row, source, expert, first);
+    return;
   }
-#pragma unroll
-  for (int i = 0; i < kUnits; ++i) {
-    const int column = first + i * kLanes * 8;
-    if (kQuantized && p.out_dtype == kWide) {
-      store_widened(p, row, column, widen_unit(p.x, raw[i], expert * i64(p.k) + lesser(column, p.k - 8)));
-      continue;
-    }
-    float values[8];
-    const float scale = decode_unit(p.x, raw[i], expert * i64(p.k) + lesser(column, p.k - 8), values);
-    if constexpr (kQuantized) {
-      store_quantized(p, row, column, values, scale);
-    } else if (column < p.k) {
-      reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
-    }
-  }
+#pragma unroll 1
+  for (int done = 0; done < kPrepareColumns; done += kLanes * 8) rewrite_units<1>(p, x, widens, row, source, expert, first + done);
 }
 
 ITFS_DEVICE void prepare(const Prepare& p) {
@@ -76,6 +89,7 @@ ITFS_DEVICE void prepare(const Prepare& p) {
   }
 #pragma unroll
   for (int which = 0; kQuantized && which < 2; ++which) {
+#pragma unroll 1
     for (i64 i = block_x() * i64(kPrepareThreads) + thread_index(); i < p.scale_counts[which];
          i += grid_x() * i64(kPrepareThreads)) {
       p.wide_scales[which][i] = decode(kBf16, p.narrow_scales[which][i]);

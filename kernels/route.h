@@ -15,6 +15,7 @@ struct RouteShared {
 
 ITFS_DEVICE void number_local_experts(const Routing& routing, RouteShared& shared) {
   int count = 0;
+#pragma unroll 1
   for (int first = 0; first < routing.global_experts; first += kLanes) {
     const int expert = first + lane_index();
     const bool here = expert < routing.global_experts && is_here(routing, expert);
@@ -27,6 +28,7 @@ ITFS_DEVICE void number_local_experts(const Routing& routing, RouteShared& share
 
 ITFS_DEVICE void find_offsets(const Prepare& p, RouteShared& shared) {
   int rows = 0;
+#pragma unroll 2
   for (int first = 0; first < p.routing.experts; first += kLanes) {
     const int expert = first + lane_index(), count = shared.next[expert] + shared.later[expert];
     const int end = rows + sum_up_to_lane(count);
@@ -34,7 +36,8 @@ ITFS_DEVICE void find_offsets(const Prepare& p, RouteShared& shared) {
     if (block_x() == 0 && expert < p.routing.experts) p.offsets[expert + 1] = end;
     rows = read_lane(end, kLanes - 1);
   }
-  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = p.tile_counters[0] = p.tile_counters[1] = 0;
+  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = 0;
+  if (block_x() == 0 && lane_index() < 3) p.tile_counters[lane_index()] = 0;
 }
 
 ITFS_DEVICE void route(const Prepare& p) {
@@ -48,21 +51,38 @@ ITFS_DEVICE void route(const Prepare& p) {
   if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
   sync_block();
 
-  constexpr int kAtOnce = 8;
-  for (int base = thread_index(); base < pairs; base += kAtOnce * kPrepareThreads) {
-    i64 ids[kAtOnce];
+  const auto count = [&](int pair, i64 id) {
+    const int local = to_local(expert_of_id(routing, id));
+    if (local >= 0) add_shared((pair < first ? shared.next : shared.later) + local, 1);
+  };
+  // Every block reads all the ids, so dense ones are read 16 bytes at a time.
+  const int unit_shift = routing.ids.dtype == kInt32 ? 2 : 1;
+  const bool dense = routing.ids_stride == routing.topk && reinterpret_cast<u64>(routing.ids.data) % sizeof(Unit) == 0;
+  const int units = dense ? pairs >> unit_shift : 0;
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int base = thread_index(); base < units; base += kAtOnce * kPrepareThreads) {
+    Unit ids[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ids[i] = id_of_pair(routing, lesser(base + i * kPrepareThreads, pairs - 1));
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = static_cast<const Unit*>(routing.ids.data)[lesser(base + i * kPrepareThreads, units - 1)];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int pair = base + i * kPrepareThreads, local = to_local(expert_of_id(routing, ids[i]));
-      if (pair < pairs && local >= 0) add_shared((pair < first ? shared.next : shared.later) + local, 1);
+      const int unit = base + i * kPrepareThreads;
+      const u32* words = ids[i].words;
+      if (unit >= units) break;
+#pragma unroll
+      for (int j = 0; j < 4 && unit_shift == 2; ++j) count(4 * unit + j, words[j]);
+#pragma unroll
+      for (int j = 0; j < 2 && unit_shift == 1; ++j) count(2 * unit + j, words[2 * j] | u64(words[2 * j + 1]) << 32);
     }
   }
+#pragma unroll 1
+  for (int pair = (units << unit_shift) + thread_index(); pair < pairs; pair += kPrepareThreads) count(pair, id_of_pair(routing, pair));
   sync_block();
   if (warp_index() == 0) find_offsets(p, shared);
   sync_block();
 
+#pragma unroll 1
   for (int pair = first + thread_index(); pair < end; pair += kPrepareThreads) {
     const u32 weight = weight_bits_of_pair(routing, pair);
     const int local = to_local(expert_of_pair(routing, pair));

@@ -22,36 +22,65 @@ struct StreamShared {
 
 template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
+  // One row, which is known before the routing is: the shortest path, for a batch of one token.
+  static constexpr bool kAlone = kRows == 1;
+  using Loop = StreamLoop<kRows, kFine>;
+  using Rows = typename Loop::Rows;
 
  public:
   ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared)
-      : p_(p), mm_(p.mm), shared_(shared), warp_(warp_index()), team_(warp_ >> p.split_shift) {}
+      : p_(p), mm_(p.mm), shared_(shared) { take_share(); }
 
   ITFS_DEVICE void run() {
-    // A GEMM knows its weights before it may read them, so they come while the previous kernel ends.
-    if (kRole == kGemm) prefetch_weights(share_of_warp(block_y()));
-    if (kRole == kUp || kRole == kDown) {
-      if (thread_index() == 0) shared_.count = 0;
-      sync_block();
-    }
-    // All but the up projection's result is there by the time that the down projection starts.
-    if (!kIsDown) wait_for_previous_kernel();
-    let_next_kernel_start();
-
-    int group;
-    const int rows = find_rows(group);
-    // Some block must wait, or this kernel could end before the one that it follows.
-    if (kIsDown && rows == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
-    for (int first = 0; first < rows; first += kRows) {
-      multiply(group, first, lesser(rows - first, kRows));
-      if (kByToken || first + kRows >= rows) break;
-      sync_block();
-      // Keeps the compiler from holding the first pass's addresses in registers for a rare second one.
-      group = read_lane(group, 0);
+    if constexpr (kAlone) {
+      run_alone();
+    } else {
+      run_in_passes();
     }
   }
 
  private:
+  // A GEMM knows its weights before it may read them, so they come while the previous kernel ends.
+  // All but the up projection's result is there by the time that the down projection starts.
+  ITFS_DEVICE void begin() const {
+    if (kRole == kGemm) prefetch_weights(block_y());
+    if (!kIsDown) wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  ITFS_DEVICE void run_alone() {
+    Loop loop(p_, work_);
+    Rows rows(shared_.staged, 1, mm_.k);
+    begin();
+    const i64 id = kRole == kUp ? id_of_pair(p_.routing, block_y()) : 0;
+    copy_rows(rows, block_y(), 0);
+    const int group = kRole == kUp ? local_expert(p_.routing, expert_of_id(p_.routing, id)) : block_y();
+    if (group >= 0) multiply(loop, rows, group, 0);
+  }
+
+  ITFS_DEVICE void run_in_passes() {
+    if (kRole == kUp || kRole == kDown) {
+      if (thread_index() == 0) shared_.count = 0;
+      sync_block();
+    }
+    begin();
+    int group;
+    const int count = find_rows(group);
+    // Some block must wait, or this kernel could end before the one that it follows.
+    if (kIsDown && count == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
+    for (int first = 0; first < count; first += kRows) {
+      Loop loop(p_, work_);
+      Rows rows(shared_.staged, lesser(count - first, kRows), mm_.k);
+      // Loads return in order, so the rows would otherwise wait behind a whole batch of weights.
+      if (!kIsDown) copy_rows(rows, group, first);
+      multiply(loop, rows, group, first);
+      if (kByToken || first + kRows >= count) break;
+      sync_block();
+      // Derived afresh, or the compiler would hold every address in a register for this rare case.
+      take_share();
+    }
+  }
+
   ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
   // A team is the warps that divide K. Teams differ in their columns or, by token, in their slot.
   ITFS_DEVICE int team_column() const {
@@ -60,6 +89,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   // The row of the result that is this block's row i.
   ITFS_DEVICE int result_row(int i) const {
     if (kRole == kGemm) return i;
+    if (kAlone) return block_y();
     return kByToken ? block_y() * p_.routing.topk + i : shared_.pairs[i];
   }
 
@@ -100,31 +130,33 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     return shared_.count < kNotFirst ? shared_.count : 0;
   }
 
-  ITFS_DEVICE WarpWork share_of_warp(int group) const {
+  ITFS_DEVICE void take_share() {
+    warp_ = warp_index(), team_ = warp_ >> p_.split_shift;
     const int column = team_column();
-    const int columns = group < 0 ? 0 : lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
+    const int columns = lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
     const int first = columns ? column : 0, second_count = gated() ? columns : greater(columns - 16, 0);
-    return {greater(group, 0), {first, gated() ? first + mm_.n : second_count ? first + 16 : 0},
+    work_ = {{first, gated() ? first + mm_.n : second_count ? first + 16 : 0},
             {lesser(columns, 16), second_count}, warp_ - (team_ << p_.split_shift)};
   }
 
   // The row of w that a lane looks after outside the mainloop, or -1.
-  static ITFS_DEVICE int row_of_lane(const WarpWork& work) {
+  ITFS_DEVICE int row_of_lane() const {
     const int lane = lane_index();
-    if (lane >= 32 || lane % 16 >= (lane < 16 ? work.row_counts[0] : work.row_counts[1])) return -1;
-    return (lane < 16 ? work.first_rows[0] : work.first_rows[1]) + lane % 16;
+    if (lane >= 32 || lane % 16 >= (lane < 16 ? work_.row_counts[0] : work_.row_counts[1])) return -1;
+    return (lane < 16 ? work_.first_rows[0] : work_.first_rows[1]) + lane % 16;
   }
 
-  ITFS_DEVICE void prefetch_weights(const WarpWork& work) const {
-    const int lane = lane_index(), row = row_of_lane(work);
-    if (p_.prefetch_bytes == 0 || (lane & ((1 << p_.split_shift) - 1)) != work.part || row < 0) return;
+  ITFS_DEVICE void prefetch_weights(int group) const {
+    if (p_.prefetch_bytes == 0) return;
+    const int lane = lane_index(), row = row_of_lane();
+    if ((lane & ((1 << p_.split_shift) - 1)) != work_.part || row < 0) return;
     if (kRole == kGemm && mm_.prepared) {
 #pragma unroll 1
       for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
-        prefetch(mm_.w + (step * i64(mm_.n) + work.first_rows[0]) * kStepBytes, 32 * kStepBytes);
+        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0]) * kStepBytes, 32 * kStepBytes);
       }
     } else {
-      prefetch(mm_.w + work.group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
+      prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
     }
   }
 
@@ -136,23 +168,29 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
   }
 
-  ITFS_DEVICE void multiply(int group, int first, int count) {
-    const WarpWork work = share_of_warp(group);
-    StreamLoop<kRows, kFine> loop(p_, work);
-    const int lane = lane_index(), thread = thread_index();
+  ITFS_DEVICE void copy_rows(Rows& rows, int group, int first) const {
+    rows.copy(input(), group, [&](int i) -> int {
+      if (kRole != kUp) return result_row(first + i);
+      return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.tokens[first + i];
+    });
+  }
+
+  ITFS_DEVICE void multiply(Loop& loop, Rows& rows, int group, int first) {
+    const int lane = lane_index(), thread = thread_index(), count = rows.rows();
+    loop.start(group);
 
     // Fetched now, so that the end of the block waits for nothing.
     u32 scale = 0, bias = 0, factor = 0;  // factor: a routing weight when down, a smooth scale when up
     if constexpr (kRole == kGemm) {
       scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
-    } else {
-      prefetch_weights(work);
-      const int row = row_of_lane(work);
+    } else if (group >= 0) {
+      prefetch_weights(group);
+      const int row = row_of_lane();
       const Scales& scales = mm_.channel_scales;
       if (kQuantized && row >= 0 && scales.values.data) {
-        scale = load_bits(scales.values, work.group * scales.group_stride + row * scales.row_stride);
+        scale = load_bits(scales.values, group * scales.group_stride + row * scales.row_stride);
       }
-      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, work.group * (mm_.n << gated()) + row);
+      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, group * (mm_.n << gated()) + row);
     }
     if constexpr (kRole == kUp) {
       if (mm_.out_smooth.data && own_column() < mm_.n) factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
@@ -166,8 +204,13 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
       wait_for_previous_kernel();
     }
 
-    loop.run(shared_.staged, input(), work.group, count,
-             [&](int i) { return kRole == kUp ? shared_.tokens[first + i] : result_row(first + i); });
+    for (; rows.first() < mm_.k; rows.next_chunk()) {
+      if (rows.first()) sync_block();
+      if (kIsDown || rows.first()) copy_rows(rows, group, first);
+      if (kRole != kGemm) rows.convert(input(), group);
+      sync_block();
+      loop.run(rows);
+    }
 
     sync_block();
 #pragma unroll
@@ -236,7 +279,8 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   const Stream& p_;
   const Matmul& mm_;
   StreamShared& shared_;
-  const int warp_, team_;
+  int warp_, team_;
+  WarpWork work_;
 };
 
 template <StreamRole kRole, int kRows, bool kFine> ITFS_DEVICE void stream(const Stream& p) {

@@ -13,7 +13,6 @@ constexpr int kStepBytes = kStep * bits_of(kWeights) / 8;
 
 // One warp's share of a matmul: two tiles of 16 weight rows, and every (1 << split_shift)th batch of K.
 struct WarpWork {
-  int group;
   int first_rows[2];
   int row_counts[2];  // 0: the tile is idle
   int part;           // which batch is its first
@@ -29,19 +28,24 @@ template <int kRows, bool kFine> class StreamLoop {
   static constexpr int kBatchSteps = stream_batch_bytes(kRows, kFine) / kStepBytes;
   static constexpr int kBatch = kBatchSteps * kStep;
 
+  static constexpr int kUnits = 4 * kBatchSteps;  // of a lane, in a row of a batch
+  // A long batch is refilled by halves, so that one half is on its way while the other is multiplied.
+  static constexpr int kShares = kBatchSteps * kStepBytes > 128 && !kFine ? 2 : 1;
+  static constexpr int kShareUnits = kUnits / kShares;
+
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
+  using Rows = Staging<kPieceUnits, kBatchSteps>;
   float sums[2][kTokenTiles][4] = {};
 
-  // Starts the first loads.
   ITFS_DEVICE StreamLoop(const Stream& p, const WarpWork& work) : p_(p), k_(work.part * kBatch) {
     const Matmul& mm = p.mm;
     const int quarter = mma_quarter(lane_index());
-    const u8* start = mm.w + work.group * mm.w_group_stride + work.part * kBatchSteps * step_stride() + quarter * kPieceWords * 4;
+    const u8* start = mm.w + work.part * kBatchSteps * step_stride() + quarter * kPieceWords * 4;
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
       ends_[tile] = work.row_counts[tile] ? mm.k - quarter * kPieceUnits * 8 : 0;
-      scale_indices_[tile] = scale_index(mm.block_scales, work.group, work.first_rows[tile], 0);
+      scale_indices_[tile] = scale_index(mm.block_scales, 0, work.first_rows[tile], 0);
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
         const int row = work.first_rows[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
@@ -50,50 +54,65 @@ template <int kRows, bool kFine> class StreamLoop {
     }
 #pragma unroll
     for (u32& bits : scale_bits_) bits = as_bits(1);
-    load_batch();
   }
 
-  template <class Source> ITFS_DEVICE void run(StagedRows& staged, const Input& x, int group, int rows, Source source) {
-    const Staging staging(rows, kBatchSteps);
-    const int k = p_.mm.k;
-    for (int first = 0; first < k; first += staging.steps * kStep) {
-      const int steps = lesser(staging.steps, int(ceil_div(u32(k - first), kBatch)) * kBatchSteps);
-      if (first) sync_block();
-      stage_rows<kPieceUnits>(staged, staging, x, group, k, first, steps, source);
-      sync_block();
-      while (k_ < first + steps * kStep) {
-        multiply_batch(staged, staging, u32(k_ - first) / kStep);
-        k_ += kBatch << p_.split_shift;
-        if (k_ < k) load_batch();
+  // Starts the first loads. With a negative group, the warp only helps to stage rows.
+  ITFS_DEVICE void start(int group) {
+    if (group < 0) k_ = kNever;
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      scale_indices_[tile] += greater(group, 0) * p_.mm.block_scales.group_stride;
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) rows_[tile][r] += group * p_.mm.w_group_stride;
+    }
+#pragma unroll
+    for (int share = 0; share < kShares; ++share) load(share);
+  }
+
+  // Multiplies this warp's batches of the chunk that is staged.
+  ITFS_DEVICE void run(const Rows& rows) {
+    while (k_ < rows.end()) {
+      const int step = u32(k_ - rows.first()) / kStep;
+      k_ += kBatch << p_.split_shift;
+#pragma unroll
+      for (int share = 0; share < kShares; ++share) {
+        multiply(rows, step, share);
+        load(share);
       }
     }
   }
 
  private:
+  static constexpr int kNever = 1 << 30;
+
   ITFS_DEVICE bool is_prepared() const { return kIsGemm && p_.mm.prepared; }
   ITFS_DEVICE i64 step_stride() const { return is_prepared() ? p_.mm.n * i64(kStepBytes) : kStepBytes; }
 
   // What lies past the end of K keeps the row's earlier values, which then meet zeros.
-  ITFS_DEVICE void load_batch() {
+  ITFS_DEVICE void load(int share) {
+    constexpr int kSharePieces = kShareUnits / kPieceUnits, kShareScales = kBatchSteps * kScales / kShares;
+    const Scales& scales = p_.mm.block_scales;
+    if (k_ >= p_.mm.k) return;
 #pragma unroll
     for (int row = 0; row < 2 * kLaneRows; ++row) {
       const int tile = row / kLaneRows, r = row % kLaneRows;
 #pragma unroll
-      for (int i = 0; i < kBatchSteps * kPieces; ++i) {
+      for (int i = share * kSharePieces; i < (share + 1) * kSharePieces; ++i) {
         if (i * kPieceUnits * 32 < ends_[tile] - k_) {
           load_streaming<kPieceWords>(&words_[tile][r][i * kPieceWords],
                                       rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
         }
       }
-      rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
+      if (share == kShares - 1) rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
     }
-    const Scales& scales = p_.mm.block_scales;
-    if (!kQuantized || !scales.values.data) return;
+    if constexpr (kQuantized) {
+      if (!scales.values.data) return;
 #pragma unroll
-    for (int i = 0; i < 2 * kBatchSteps * kScales; ++i) {
-      const int column = lesser(k_ + i / 2 * kStep / kScales, p_.mm.k - 1);
-      const int block = column >> (kFine ? scales.column_shift : kScaleShift);
-      scale_bits_[i] = load_bits(scale_array(), scale_indices_[i % 2] + (kIsGemm ? block * scales.column_stride : block));
+      for (int i = 2 * share * kShareScales; i < 2 * (share + 1) * kShareScales; ++i) {
+        const int column = lesser(k_ + i / 2 * kStep / kScales, p_.mm.k - 1);
+        const int block = column >> (kFine ? scales.column_shift : kScaleShift);
+        scale_bits_[i] = load_bits(scale_array(), scale_indices_[i % 2] + (kIsGemm ? block * scales.column_stride : block));
+      }
     }
   }
 
@@ -102,37 +121,35 @@ template <int kRows, bool kFine> class StreamLoop {
     return {scales.data, !kIsGemm && scales.dtype == kBf16 ? kBf16 : kFp32};
   }
 
-  ITFS_DEVICE void multiply_batch(const StagedRows& staged, const Staging& staging, int first_step) {
+  ITFS_DEVICE void multiply(const Rows& rows, int step, int share) {
     const int lane = lane_index();
     const Unit* x[kTokenTiles];
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      const int row = lesser(t * kMmaTokens + mma_line(lane), staging.rows - 1);
-      x[t] = staged.units + row * staging.pitch() + first_step * kBlockUnits + mma_quarter(lane);
+      x[t] = rows.units(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step) + mma_quarter(lane);
     }
+    if constexpr (!kQuantized) {
+      multiply_units<kShareUnits>(sums, x, share * kShareUnits);
+    } else {
+      constexpr int kBlockUnitCount = 4 / kScales, kBlocks = kShareUnits / kBlockUnitCount;
 #pragma unroll
-    for (int block = 0; block < kBatchSteps * kScales; ++block) {
-      constexpr int kUnits = 4 / kScales;
-      if constexpr (kQuantized) {
+      for (int block = share * kBlocks; block < (share + 1) * kBlocks; ++block) {
         float parts[2][kTokenTiles][4] = {};
-        multiply_units<kUnits>(parts, x, block * kUnits);
-        const float* x_scales = staged.scales + (first_step + block / kScales) * staging.rows;
+        multiply_units<kBlockUnitCount>(parts, x, block * kBlockUnitCount);
+        const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
         for (int i = 0; i < 2 * kTokenTiles * 4; ++i) {
-          const int tile = i % 2, t = i / 8, j = i / 2 % 4;
-          const float scale = decode(scale_array().dtype, scale_bits_[2 * block + tile]);
-          sums[tile][t][j] += parts[tile][t][j] * (scale * x_scales[t * kMmaTokens + mma_sum_token(lane, j)]);
+          const int tile = i % 2, t = i / 8, j = i / 2 % 4, token = kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j);
+          sums[tile][t][j] += parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scales[token]);
         }
-      } else {
-        multiply_units<kUnits>(sums, x, block * kUnits);
       }
     }
   }
 
-  template <int kUnits>
+  template <int kCount>
   ITFS_DEVICE void multiply_units(float (&into)[2][kTokenTiles][4], const Unit* const* x, int first) {
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       u32 w[2][2][kLaneRows][2];  // [tile][half of the unit]
 #pragma unroll
       for (int row = 0; row < 2 * kLaneRows; ++row) {
@@ -152,10 +169,10 @@ template <int kRows, bool kFine> class StreamLoop {
   }
 
   const Stream& p_;
-  int k_;        // where the batch in `words_` starts
+  int k_;        // where the batch that is being loaded starts
   int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
   const u8* rows_[2][kLaneRows];
-  u32 words_[2][kLaneRows][kBatchSteps * 4 * kUnitWords] = {};
+  u32 words_[2][kLaneRows][kUnits * kUnitWords] = {};
   int scale_indices_[2];
   u32 scale_bits_[2 * kBatchSteps * kScales];
 };

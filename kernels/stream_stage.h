@@ -15,58 +15,78 @@ struct StagedRows {
   float scales[kStagedSteps + kStreamMaxRows];  // [step][row]
 };
 
-// How the rows share that memory: the fewer they are, the more of K fits.
-struct Staging {
-  int rows, steps;
-  int divider;  // i * divider >> 16 is i / rows, for these small numbers
+// Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk. Unit u of the
+// lanes of quarter q goes to place 4u + q of its step, whatever the size of a piece.
+template <int kPieceUnits, int kBatchSteps> class Staging {
+  static constexpr int kStride = kStreamThreads / kBlockUnits;
 
-  ITFS_DEVICE Staging(int row_count, int batch_steps)
-      : rows(row_count), divider(int(65536 * fast_reciprocal(row_count)) + 1) {
-    steps = (kStagedSteps * divider >> 16) & -batch_steps;
-  }
+ public:
+  ITFS_DEVICE Staging(StagedRows& staged, int rows, int k)
+      : staged_(staged), rows_(rows), k_(k), divider_(rows == 1 ? 65536 : int(65536 * fast_reciprocal(rows)) + 1) {}
 
-  ITFS_DEVICE int pitch() const { return steps * kBlockUnits + StagedRows::kPad; }
-};
+  ITFS_DEVICE int rows() const { return rows_; }
+  ITFS_DEVICE int first() const { return first_; }
+  ITFS_DEVICE int end() const { return first_ + steps() * kStep; }
+  ITFS_DEVICE void next_chunk() { first_ += capacity() * kStep; }
+  ITFS_DEVICE const Unit* units(int row, int step) const { return staged_.units + row * pitch() + step * kBlockUnits; }
+  ITFS_DEVICE const float* scales(int step) const { return staged_.scales + step * rows_; }
 
-// Stages `steps` steps from column `first`; columns past k become zeros. `source(i)` is the row of x
-// that is staged row i. Unit u of the lanes of quarter q goes to 4u + q, whatever the size of a piece.
-template <int kPieceUnits, class Source>
-ITFS_DEVICE void stage_rows(StagedRows& staged, const Staging& staging, const Input& x, int group, int k, int first,
-                            int steps, Source source) {
-  constexpr int kAtOnce = 4, kStride = kStreamThreads / kBlockUnits;
-  const int unit = u32(thread_index()) % kBlockUnits, own = u32(thread_index()) / kBlockUnits;
-  const int piece = unit / kPieceUnits, count = staging.rows * steps;
-  Unit* const start = staged.units + (piece / 4 * kPieceUnits + unit % kPieceUnits) * 4 + piece % 4;
-  const auto step_of = [&](int index) { return index * staging.divider >> 16; };
-  const auto row_of = [&](int index) { return index - step_of(index) * staging.rows; };
-  const auto column_of = [&](int index) { return first + step_of(index) * kStep + unit * 8; };
-  const auto put = [&](int index, const ScaledUnit& value) {
-    if (index >= count) return;
-    start[row_of(index) * staging.pitch() + step_of(index) * kBlockUnits] = value.unit;
-    if (kQuantized && unit == 0) staged.scales[index] = value.scale;
-  };
-
+  // `source(i)` is the row of x that is staged row i. Columns past k become zeros.
+  template <class Source> ITFS_DEVICE void copy(const Input& x, int group, Source source) {
+    constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (int base = own; base < count; base += kAtOnce * kStride) {
-    ScaledUnit raw[kAtOnce] = {};
+    for (int base = own_index(); base < count(); base += kAtOnce * kStride) {
+      ScaledUnit raw[kAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int index = base + i * kStride;
-      if (index < count && column_of(index) < k) raw[i] = fetch_unit(x, group, source(row_of(index)), column_of(index));
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int index = base + i * kStride;
+        if (index < count() && column_of(index) < k_) raw[i] = fetch_unit(x, group, source(row_of(index)), column_of(index));
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) put(base + i * kStride, kIsGemm ? widen_unit(x, raw[i], 0) : raw[i]);
     }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) put(base + i * kStride, kIsGemm ? widen_unit(x, raw[i], 0) : raw[i]);
   }
 
-  // Converting in a pass of its own keeps many loads in flight above, and the code small here.
-  if (kIsGemm || (!kQuantized && !x.smooth.data)) return;
+  // A pass of its own, so that it can run while weights are on their way.
+  ITFS_DEVICE void convert(const Input& x, int group) {
+    if (!kQuantized && !x.smooth.data) return;
 #pragma unroll 1
-  for (int index = own; ballot(index < count); index += kStride) {
-    ScaledUnit raw = {};
-    if (index < count) raw.unit = start[row_of(index) * staging.pitch() + step_of(index) * kBlockUnits];
-    if (index < count && kQuantized && unit == 0) raw.scale = staged.scales[index];
-    put(index, widen_unit(x, raw, group * k + lesser(column_of(index), k - 8)));
+    for (int index = own_index(); ballot(index < count()); index += kStride) {
+      ScaledUnit raw = {};
+      if (index < count()) raw.unit = place_of(index);
+      if (index < count() && kQuantized && own_unit() == 0) raw.scale = staged_.scales[index];
+      put(index, widen_unit(x, raw, group * k_ + lesser(column_of(index), k_ - 8)));
+    }
   }
-}
+
+ private:
+  // An index is step * rows + row, and 16 adjacent threads share one.
+  static ITFS_DEVICE int own_index() { return u32(thread_index()) / kBlockUnits; }
+  static ITFS_DEVICE int own_unit() { return u32(thread_index()) % kBlockUnits; }
+  ITFS_DEVICE int step_of(int index) const { return rows_ == 1 ? index : index * divider_ >> 16; }
+  ITFS_DEVICE int row_of(int index) const { return index - step_of(index) * rows_; }
+  ITFS_DEVICE int column_of(int index) const { return first_ + step_of(index) * kStep + own_unit() * 8; }
+
+  ITFS_DEVICE int capacity() const { return step_of(kStagedSteps) & -kBatchSteps; }
+  ITFS_DEVICE int steps() const { return lesser(capacity(), int(round_up(ceil_div(u32(k_ - first_), kStep), kBatchSteps))); }
+  ITFS_DEVICE int count() const { return rows_ * steps(); }
+  ITFS_DEVICE int pitch() const { return capacity() * kBlockUnits + StagedRows::kPad; }
+
+  ITFS_DEVICE Unit& place_of(int index) const {
+    const int piece = own_unit() / kPieceUnits, place = (piece / 4 * kPieceUnits + own_unit() % kPieceUnits) * 4 + piece % 4;
+    return staged_.units[row_of(index) * pitch() + step_of(index) * kBlockUnits + place];
+  }
+
+  ITFS_DEVICE void put(int index, const ScaledUnit& value) const {
+    if (index >= count()) return;
+    place_of(index) = value.unit;
+    if (kQuantized && own_unit() == 0) staged_.scales[index] = value.scale;
+  }
+
+  StagedRows& staged_;
+  const int rows_, k_;
+  const int divider_;  // i * divider_ >> 16 is i / rows_, for these small numbers
+  int first_ = 0;
+};
 
 }  // namespace itfs

@@ -16,6 +16,7 @@ struct Ring {
 
 template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   static constexpr Ending kEnding = kEnd;
+  static constexpr bool kIsDown = !kIsGemm && kEnding == kPlain;
   static constexpr int kWidth = kConsumerWidth;  // weight rows of each consumer
   static constexpr int kColumns = consumer_columns(kEnding, kWidth);
   static constexpr int kWeightBytes = 2 * kWidth * kTileStepBytes;
@@ -32,9 +33,9 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
 #endif
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
   ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
-  ITFS_DEVICE int step_of_part(int part) const { return ceil_div(k_bytes(), kTileStepBytes) * part / split(); }
-  ITFS_DEVICE int first_step() const { return split() > 1 ? step_of_part(cluster_rank()) : 0; }
-  ITFS_DEVICE int end_step() const { return step_of_part(split() > 1 ? cluster_rank() + 1 : 1); }
+  ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
+  ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }
+  ITFS_DEVICE int end_step() const { return split() > 1 ? lesser(first_step() + p.part_steps, steps()) : steps(); }
 
   // The copy engine can't gather, so threads fetch the rows of an up projection; and all scales.
   static constexpr bool kGathers = kEnding != kPlain;

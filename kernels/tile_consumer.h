@@ -16,16 +16,22 @@ template <class Block> class TileConsumer {
   ITFS_DEVICE TileConsumer(const Block& block, int warp) : block_(block), control_(block.control), warp_(warp) {
     // Paired blocks fill each other's stages, so a lane for each tells it when a stage is free.
     const bool paired = block.p.pairing != kAlone;
-    releases_ = lane_index() <= paired;
+    releases_ = read_lane(lane_index() <= paired, lane_index());
     empty_ = address_in_block(paired ? lane_index() % 2 : cluster_rank(), control_.empty);
   }
 
   ITFS_DEVICE void run() {
     TileEpilogue<Block> epilogue(block_, warp_);
+    bool signalled = block_.p.early_groups == 0;
     for (Ring slots;; slots.advance(kTileSlots)) {
       wait(control_.placed[slots.index], slots.phase);
       const Slot& slot = control_.slots[slots.index];
-      if (read_lane(slot.tile.group, 0) < 0) break;
+      const int group = read_lane(slot.tile.group, 0);
+      if (Block::kGathers && !signalled && u32(group) >= u32(block_.p.early_groups)) {
+        signal_after_stores(block_.p.past_early);
+        signalled = true;
+      }
+      if (group < 0) break;
       const int rows = read_lane(slot.tile.rows, 0), blocks = ceil_div(rows, kTileBlockRows);
 
       Sums sums = {};
@@ -50,7 +56,9 @@ template <class Block> class TileConsumer {
 
  private:
   template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
-    if constexpr (kQuantized) {
+    if constexpr (kQuantized && kBlocks == 2 && kWidth < 128) {
+      multiply_8_bit_together(sums);
+    } else if constexpr (kQuantized) {
       multiply_8_bit<kBlocks>(sums);
     } else {
       multiply_16_bit<kBlocks>(sums);
@@ -85,35 +93,67 @@ template <class Block> class TileConsumer {
       const int stage = stages_.index;
       if (!is_full) wait(control_.full[stage], stages_.phase);
       if (kBlocks == 0) release(stage), next_stage();
-      Unit w;
-      float x[2 * kTileMaxBlocks];
+      Factors factors;
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
         begin_multiplies();
         start_step(parts, b, false);
         commit_multiplies();
-        if (b == 0) {
-          const StageScales& scales = control_.scales[stage];
-          w = *reinterpret_cast<const Unit*>(scales.w[warp_ / 4]);
-#pragma unroll
-          for (int i = 0; i < 2 * kBlocks; ++i) x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
-        }
-        if (b == kBlocks - 1) {
-          next_stage();
-          is_full = has_passed(control_.full[stages_.index], stages_.phase);
-        }
-        float products[kWidth / 16];
-#pragma unroll
-        for (int i = 0; i < kWidth / 16; ++i) products[i] = as_float(w.words[i / 2]) * x[2 * b + i % 2];
-        pin(products);
+        if (b == 0) factors = read_factors<kBlocks>(stage);
+        if (b == kBlocks - 1) is_full = next_stage_is_full();
         wait_for_multiplies<0>();
-        pin(parts);
         if (b == kBlocks - 1) release(stage);
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) sums[b][i] += float(parts[i]) * products[i / 16 * 2 + i / 2 % 2];
-        pin(sums[b]);
+        promote(sums[b], parts, factors, b);
       }
     }
+  }
+
+  // Narrower tiles have the registers to start both blocks at once.
+  ITFS_DEVICE void multiply_8_bit_together(Sums& sums) {
+    typename PartOf<kWeights>::Type parts[2][kSums];
+    bool is_full = false;
+    for (int left = steps_; left > 0; --left) {
+      const int stage = stages_.index;
+      if (!is_full) wait(control_.full[stage], stages_.phase);
+      begin_multiplies();
+#pragma unroll
+      for (int b = 0; b < 2; ++b) start_step(parts[b], b, false), commit_multiplies();
+      const Factors factors = read_factors<2>(stage);
+      is_full = next_stage_is_full();
+      wait_for_multiplies<1>();
+      promote(sums[0], parts[0], factors, 0);
+      wait_for_multiplies<0>();
+      release(stage);
+      promote(sums[1], parts[1], factors, 1);
+    }
+  }
+
+  struct Factors {
+    Unit w;                       // for each 32 columns
+    float x[2 * kTileMaxBlocks];  // for this lane's two rows of each block
+  };
+
+  template <int kBlocks> ITFS_DEVICE Factors read_factors(int stage) const {
+    const StageScales& scales = control_.scales[stage];
+    Factors factors = {*reinterpret_cast<const Unit*>(scales.w[warp_ / 4])};
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) factors.x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
+    return factors;
+  }
+
+  template <class Part>
+  static ITFS_DEVICE void promote(float (&sums)[kSums], Part (&parts)[kSums], const Factors& factors, int row_block) {
+    pin(parts);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) {
+      sums[i] += float(parts[i]) * (as_float(factors.w.words[i / 16]) * factors.x[2 * row_block + i / 2 % 2]);
+    }
+    pin(sums);
+  }
+
+  ITFS_DEVICE bool next_stage_is_full() {
+    next_stage();
+    return has_passed(control_.full[stages_.index], stages_.phase);
   }
 
   ITFS_DEVICE void next_stage() {
@@ -138,6 +178,7 @@ template <class Block> class TileConsumer {
     const int pitch = partial_bytes(kWidth, block_.p.blocks) / sizeof(Unit);
     const Unit* inbox = reinterpret_cast<const Unit*>(block_.inbox()) + warp_ / split * (split - 1) * pitch + lane_index();
     Barrier& summed = control_.summed[warp_];
+    wait_for_cluster();
     if (rank != owner) {
       inbox += (rank - (rank > owner)) * pitch;
 #pragma unroll

@@ -32,9 +32,16 @@ struct Tiled {
   int stages;
   int store_buffers;  // of each warp: 1, 2 or 4
   int split;          // blocks of a cluster that divide K; then a cluster has one tile
+  int part_steps;     // of each of those blocks
   Pairing pairing;
-  int prefetch_steps;
-  bool placed_early;  // the groups may be read before the previous kernel ends
+  int x_box_rows;      // of one copy: fewer than a block's when x has fewer
+  bool read_once;      // weights that no other tile shares are the first to leave L2
+  bool one_row_tile;   // a GEMM so short that a tile's index is its column
+  int prefetch_steps;  // of such a GEMM's weights, sent to L2 before anything else is done
+  // The down projection starts on the groups before `early_groups` while the up projection ends.
+  // Each of up's consumer warps counts itself in `past_early` once it is done with those groups.
+  int* past_early;
+  int early_groups, early_arrivals;
 };
 
 // The columns that a consumer writes, and how many bytes of each row it writes at a time.

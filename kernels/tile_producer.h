@@ -62,21 +62,37 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   wait_for_copies();
 }
 
+// The down projection reads the up projection's rows. It need not wait for that kernel to end,
+// if they are among the first. Returns the groups that are now known to be ready.
+ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
+  if (tile.group >= 0 && tile.group < p.early_groups && __all_sync(~0u, has_reached(p.past_early, p.early_arrivals))) {
+    return p.early_groups;
+  }
+  wait_for_previous_kernel();
+  return kMaxExperts;
+}
+
+// Every other warp waits for this one's tiles, and so for the previous kernel.
 template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const Tiled& p = block.p;
   TileControl& control = block.control;
-  const int lane = lane_index(), clusters = grid_x() / block.cluster_size();
-  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights),
-                    ceil_div(block.n(), 2 * Block::kColumns << (p.pairing == kShareRows)));
-  if (!p.placed_early) wait_for_previous_kernel();
+  const int lane = lane_index(), clusters = cluster_count();
+  const int column_tiles = ceil_div(block.n(), 2 * Block::kColumns << (p.pairing == kShareRows));
+  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights), column_tiles);
+  int index = cluster_index(), ready_groups = 0;
+  if (!Block::kIsDown) wait_for_previous_kernel();
+  let_next_kernel_start();
 
   Ring ring;
-  for (int index = block_x() / block.cluster_size(), phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
-    Tile tile;
-    bool found;
-    while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
+  for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
+    Tile tile = {0, 0, 0, p.mm.groups.rows, index};
+    bool found = index < column_tiles;
+    if (!kIsGemm || !p.one_row_tile) {
+      while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
+    }
     if (found) take_share_of_pair(block, tile);
     if (!found) tile.group = -1, tile.rows = 0;
+    if (Block::kIsDown && u32(tile.group) >= u32(ready_groups)) ready_groups = wait_for_rows(p, tile);
 
     int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
 #pragma unroll
@@ -87,9 +103,6 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     for (int j = 0; j < 2 * kTileMaxBlocks; ++j) slot.sources[j * kLanes + lane] = sources[j];
     if (lane == 0) slot.tile = tile;
     arrive(control.placed[ring.index]);
-
-    wait_for_previous_kernel();
-    let_next_kernel_start();
     if (!found) return;
     fill_slot(block, tile, slot);
     arrive(control.filled[ring.index]);
@@ -117,13 +130,13 @@ template <class Block> ITFS_DEVICE void load_step(const Block& block, const Tile
   Barrier& full = block.control.full[stage];
   const u32 weights = shared_address(block.stage(stage));
   const int blocks = Block::kGathers ? 0 : ceil_div(tile.rows, kTileBlockRows);
-  arrive_and_expect(full, Block::kWeightBytes + blocks * kTileBlockBytes);
+  arrive_and_expect(full, Block::kWeightBytes + blocks * p.x_box_rows * kTileStepBytes);
 #pragma unroll
   for (int i = 0; i < 2 * Block::kWidth / kBoxRows; ++i) {
     const u32 to = weights + i * kBoxRows * kTileStepBytes;
     const Box box = weight_box(block, tile, step, i * kBoxRows);
     if (p.pairing != kShareWeights) {
-      load_box(to, p.w, box, full, cache_policy(tile.shared));
+      load_box(to, p.w, box, full, cache_policy(tile.shared || !p.read_once));
     } else if (i % 2 == cluster_rank()) {
       load_box_for_pair(to, p.w, box, full);
     }
@@ -141,18 +154,10 @@ template <class Block> ITFS_DEVICE void load_step(const Block& block, const Tile
 }
 
 template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
-  constexpr int kBoxRows = weight_box_rows(Block::kEnding, Block::kWidth), kClaimAhead = 4;
+  constexpr int kClaimAhead = 4;
   const Tiled& p = block.p;
   TileControl& control = block.control;
   const int first = block.first_step(), end = block.end_step();
-
-  wait(control.placed[0], 0);
-  const Tile opening = control.slots[0].tile;
-  for (int step = first; opening.group >= 0 && step < lesser(first + p.prefetch_steps, end); ++step) {
-    for (int i = 0; i < 2 * Block::kWidth; i += kBoxRows) prefetch_box(p.w, weight_box(block, opening, step, i));
-  }
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 
   for (Ring slots, stages;; slots.advance(kTileSlots)) {
     wait(control.placed[slots.index], slots.phase);
@@ -236,10 +241,8 @@ template <class Block> ITFS_DEVICE void produce(const Block& block) {
     schedule(block);
   } else if (warp == 1) {
     if (lane_index() == 0) drive_copy_engine(block);
-  } else {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    if (block.threads_copy()) copy_by_threads(block);
+  } else if (block.threads_copy()) {
+    copy_by_threads(block);
   }
 }
 

@@ -78,7 +78,8 @@ inline int run(const itfs_gemm_args& a) {
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream);
   if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged, false);
-  return launch_tile(gpu, plan.mm, plan.tile, nullptr, a.layout == kBatched);
+  TileLinks none = {};
+  return launch_tile(gpu, plan.mm, plan.tile, none);
 }
 
 }  // namespace itfs

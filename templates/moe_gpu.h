@@ -84,7 +84,7 @@ inline Prepare sort_rows(Layer& layer) {
   layer.up.groups.selector = layer.down.groups.selector = {s.offsets, kInt32};
   layer.up.source_rows = s.source_rows;
   layer.down.row_weights = s.row_weights;
-  const int route_blocks = lesser(ceil_div(layer.up.groups.rows, 2 * kPrepareThreads), 32);
+  const int route_blocks = lesser(ceil_div(layer.up.groups.rows, kPrepareThreads), 64);
   return {layer.routing, route_blocks, bool(layer.up.x.smooth.data), s.offsets, s.source_rows, s.row_weights,
           s.row_of_pair, s.tile_counters};
 }
@@ -111,7 +111,11 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Matmul &up = layer.up, &down = layer.down;
   const Scratch& s = layer.scratch;
   Prepare prepare = sort_rows(layer);
-  if (up.x.dtype != kWeights || up.x.smooth.data) rewrite_input(prepare, up, kWeights, s.parts);
+  // An input row for each pair fits only where down will write, so down can't start early then.
+  TileLinks links = {s.tile_counters, prepare.rows_are_pairs ? 0 : a.experts / 2};
+  if (up.x.dtype != kWeights || up.x.smooth.data) {
+    rewrite_input(prepare, up, kWeights, prepare.rows_are_pairs ? s.parts : s.input);
+  }
   if (kQuantized) {
     up.out_dtype = kWeights, up.out_stride = up.n;
     up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
@@ -125,8 +129,8 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
     if (prepare.scale_counts[i]) scales = {s.wide_scales[i], kFp32};
   }
   ITFS_TRY(launch_prepare(gpu, prepare));
-  ITFS_TRY(launch_tile(gpu, up, plan.tile[0], s.tile_counters, false));
-  ITFS_TRY(launch_tile(gpu, down, plan.tile[1], s.tile_counters + 1, true));
+  ITFS_TRY(launch_tile(gpu, up, plan.tile[0], links));
+  ITFS_TRY(launch_tile(gpu, down, plan.tile[1], links));
   return launch_combine(gpu, a, layer, s.row_of_pair);
 }
 

@@ -6,8 +6,9 @@ namespace itfs {
 
 // Every mainloop uses the same places, so that the size doesn't depend on the tactic.
 struct Scratch {
-  u8* parts;  // each pair's result, [pairs, hidden]; before that, the rewritten input and its scales
+  u8* parts;  // each pair's result, [pairs, hidden]; before that, a rewritten input
   u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
+  u8* input;  // each token's quantised input and its scales, for the tile mainloop
   int *offsets, *tile_counters, *source_rows, *row_of_pair;
   float *row_weights, *wide_scales[2];
   float* row_scales;  // of the rows that the staged mainloop is reading
@@ -38,8 +39,9 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   };
   take(s.parts, pairs * a.hidden * 2);
   take(s.inner, pairs * a.inter * 2);
+  take(s.input, kQuantized && kIsHopper ? a.tokens * (a.hidden + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
   take(s.offsets, a.experts + 1);
-  take(s.tile_counters, 2);
+  take(s.tile_counters, 3);
   take(s.source_rows, pairs);
   take(s.row_of_pair, pairs);
   take(s.row_weights, pairs);

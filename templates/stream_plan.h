@@ -26,11 +26,11 @@ inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
 // Divides K among more warps until the blocks fill the GPU and are short enough to leave no long tail.
 inline int preferred_split(const Matmul& mm, Load load, int processors, const StreamPlan& plan) {
   const i64 teams = i64(load.groups) * ceil_div(mm.n, plan.warp_columns);
-  // Narrower blocks read the activations more often.
-  const i64 longest_block = 1024 * (128 + 32 * i64(load.rows));
+  // Narrower blocks stage the activations more often, which costs more when they must be converted.
+  const i64 longest_block = 1024 * (kQuantized ? 512 + 256 * i64(load.rows) : 128 + 64 * i64(load.rows));
   int shift = 0;
   for (; shift < 3 && stream_batch_bytes(plan.rows, has_fine_scales(mm)) << shift < row_bytes(mm); ++shift) {
-    const bool fills = (teams << shift) / kStreamWarps >= 2 * processors;
+    const bool fills = (teams << shift) / kStreamWarps >= (kQuantized ? 5 * processors / 4 : 2 * processors);
     if (fills && i64(row_bytes(mm)) * 32 * kStreamWarps >> shift <= longest_block) break;
   }
   return shift;
@@ -40,7 +40,9 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
                               Knobs& knobs) {
   StreamPlan plan = {role, has_fine_scales(mm) ? 16 : 8};
   if (role != kDownByToken && !has_fine_scales(mm)) {
-    plan.rows = knobs.choose_among(preferred_rows(role, routing, load), {8, 16, 32});
+    const bool is_one_row = role == kUp ? routing.tokens == 1 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
+    const int rows = preferred_rows(role, routing, load);
+    plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 32, 1}) : knobs.choose_among(rows, {8, 16, 32});
   }
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
@@ -59,26 +61,26 @@ inline int describe(const StreamPlan& plan, char* text, int size) {
 }
 
 inline Kernel& stream_kernel(const StreamPlan& plan, bool fine) {
-  static Kernel kernels[][4] = {
-      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_32"}},
-      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_32"}, {"itfs_stream_up_fine"}},
+  static Kernel kernels[][5] = {
+      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_32"}, {}, {"itfs_stream_1"}},
+      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_32"}, {"itfs_stream_up_fine"}, {"itfs_stream_up_1"}},
       {{"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_32"}, {"itfs_stream_down_fine"}},
       {{"itfs_stream_down_by_token"}}};
-  return kernels[plan.role][fine ? 3 : plan.rows / 16];
+  return kernels[plan.role][fine ? 3 : plan.rows == 1 ? 4 : plan.rows / 16];
 }
 
 inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan) {
   const bool by_token = plan.role == kDownByToken, fine = has_fine_scales(mm);
   const int pairs = routing.tokens * routing.topk;
   const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
-  Stream p = {mm, routing, pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
+  Stream p = {mm, routing, plan.rows == 1 || pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
               __builtin_ctz(block_columns)};
   // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
   const int round = stream_batch_bytes(plan.rows, fine) << plan.split_shift;
   p.prefetch_from = plan.role == kGemm ? 0 : round;
   p.prefetch_bytes = greater(lesser(plan.prefetch_rounds * round, row_bytes(mm) - p.prefetch_from), 0);
 
-  const int height = plan.role == kGemm ? mm.groups.count : by_token ? routing.tokens : lesser(pairs, routing.global_experts);
+  const int height = plan.role == kGemm ? mm.groups.count : by_token ? routing.tokens : p.by_pair ? pairs : routing.global_experts;
   return gpu.launch(stream_kernel(plan, fine), overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes),
                     &p, sizeof p);
 }

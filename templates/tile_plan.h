@@ -12,7 +12,13 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, store_buffers, prefetch_steps;
-  bool dynamic;
+  bool dynamic, read_once, fetch_256;
+};
+
+// What ties a MoE layer's two launches together.
+struct TileLinks {
+  int* counters;  // up's tiles, down's tiles, and Tiled::past_early
+  int early_groups, early_arrivals;
 };
 
 inline Ending ending_of(const Matmul& mm) { return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated; }
@@ -53,7 +59,7 @@ inline int stages_that_fit(const TilePlan& plan) {
 inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
   if (split == 1) return true;
   const i64 tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, width, blocks);
-  return is_one_of(mm.groups.layout, kBatched, kMasked) && split <= steps_of(mm) && tiles <= 4096 &&
+  return is_one_of(mm.groups.layout, kBatched, kMasked) && (split - 1) * ceil_div(steps_of(mm), split) < steps_of(mm) && tiles <= 4096 &&
          stages_that_fit({kPlain, width, blocks, split, kAlone, 0, 1}) >= 3;
 }
 
@@ -84,6 +90,10 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
   return 0;
 }
 
+inline bool has_one_row_tile(const Matmul& mm, const TilePlan& plan) {
+  return mm.groups.layout == kBatched && mm.groups.count == 1 && mm.groups.rows <= plan.blocks * kTileBlockRows && plan.pairing == kAlone;
+}
+
 inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
   plan = {ending_of(mm)};
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
@@ -92,19 +102,27 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "a split tile can't be paired");
   ITFS_REQUIRE(plan.pairing != kShareRows || plan.ending == kPlain, "gathered rows can't be shared");
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous, "contiguous tiles can't share weights");
-  plan.dynamic = !is_gemm && plan.pairing == kAlone && knobs.choose(1, 2);
+  plan.dynamic = !is_gemm && plan.pairing == kAlone;
+
+  // Weights that leave L2 first spare the activations, unless much else passes through and evicts them unread.
+  const i64 row_traffic = i64(load.groups) * load.rows * (2 * mm.n + mm.k * bits_of(kWeights) / 8);
+  const int cache = knobs.choose(row_traffic < 12 << 20 ? 3 : load.rows > 96 && kQuantized ? 0 : 2, 4);
+  plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
   plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(1, {1, 2, 4}) : 1;
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
-  plan.prefetch_steps = plan.ending == kPlain ? knobs.choose_among(4, {0, 4, 8, 16}) : 0;
+  if (is_gemm && has_one_row_tile(mm, plan)) {
+    plan.stages = lesser(plan.stages, knobs.choose_among(8, {3, 4, 6, 8}));
+    plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
+  }
   return 0;
 }
 
 inline int describe(const TilePlan& plan, char* text, int size) {
   const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
-  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d%s%s)", plan.blocks * kTileBlockRows,
-                  2 * plan.width, plan.split, plan.stages, plan.store_buffers, plan.prefetch_steps, kPairings[plan.pairing],
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d, cache %d%s%s)", plan.blocks * kTileBlockRows,
+                  2 * plan.width, plan.split, plan.stages, plan.store_buffers, plan.prefetch_steps, plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
                   plan.dynamic ? ", dynamic" : "");
 }
 
@@ -115,15 +133,15 @@ struct Extent {
   i64 bytes, rows, groups, stride, group_stride;
 };
 
-inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows) {
-  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch256 = 3;
+inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, bool fetch_256) {
+  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
   // The stride of an axis of one is never used, but must still look valid.
   const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
   const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(tensor.groups)};
   const u64 strides[] = {stride, tensor.groups > 1 ? u64(tensor.group_stride) : stride};
   const u32 box[] = {u32(box_bytes), u32(box_rows), 1}, steps[] = {1, 1, 1};
   ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 3, tensor.data, sizes, strides, box, steps, 0,
-            box_bytes == 64 ? kSwizzle64 : kSwizzle128, kFetch256, 0);
+            box_bytes == 64 ? kSwizzle64 : kSwizzle128, fetch_256 ? kFetch256 : kFetch128, 0);
   return 0;
 }
 
@@ -133,13 +151,13 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
   const Extent plain = {mm.w, k_bytes, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
   const Extent prepared = {mm.w, kTileStepBytes, mm.n, steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kTileStepBytes, weight_box_rows(plan.ending, plan.width)));
+  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kTileStepBytes, weight_box_rows(plan.ending, plan.width), plan.fetch_256));
   if (plan.ending == kPlain) {
-    ITFS_TRY(encode(p.x, {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, kTileBlockRows));
+    ITFS_TRY(encode(p.x, {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, p.x_box_rows, plan.fetch_256));
   }
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.out, {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
-                store_bytes(plan.ending, plan.width), 16);
+                store_bytes(plan.ending, plan.width), 16, false);
 }
 
 inline Kernel& tile_kernel(const TilePlan& plan) {
@@ -148,13 +166,16 @@ inline Kernel& tile_kernel(const TilePlan& plan) {
   return kernels[plan.ending == kPlain ? 1 + plan.width / 32 : plan.ending == kUngated];
 }
 
-inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, int* counter, bool placed_early) {
-  Tiled p = {{}, {}, {}, mm, plan.dynamic ? counter : nullptr, plan.blocks, plan.stages, plan.store_buffers, plan.split,
-             plan.pairing, plan.prefetch_steps, placed_early};
-  ITFS_TRY(encode_maps(p, plan));
+inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLinks& links) {
   const int cluster = plan.pairing == kAlone ? plan.split : 2;
   const i64 most_tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, plan.width, plan.blocks);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
+  if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
+  Tiled p = {{}, {}, {}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
+             plan.store_buffers, plan.split, ceil_div(steps_of(mm), plan.split), plan.pairing,
+             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, has_one_row_tile(mm, plan),
+             plan.prefetch_steps, links.counters ? links.counters + 2 : nullptr, links.early_groups, links.early_arrivals};
+  ITFS_TRY(encode_maps(p, plan));
   Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
   shape.cluster = cluster;
   shape.over_aligned = true;
@@ -162,7 +183,7 @@ inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, int* co
   return gpu.launch(tile_kernel(plan), shape, &p, sizeof p);
 }
 #else
-inline int launch_tile(Gpu&, const Matmul&, const TilePlan&, int*, bool) {
+inline int launch_tile(Gpu&, const Matmul&, const TilePlan&, TileLinks&) {
   return fail(ITFS_STATUS_BAD_ARGUMENT, "the tile mainloop needs sm_90a");
 }
 #endif
