@@ -5,13 +5,13 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from itfs.ops.calls import chooser
 from itfs.runtime.library import call_cache
+from itfs.runtime.shortcuts import matcher
 
 MAX_KEYS = 4096
-MAX_VARIANTS = 8  # of strides, dtypes and devices under one key
+MAX_VARIANTS = 8  # of shapes, strides, dtypes and devices under one key
 
 Prepared = TypeVar("Prepared")
 
@@ -19,7 +19,7 @@ Prepared = TypeVar("Prepared")
 class CallCache(Generic[Prepared]):
     """A hit means the same options, and tensors of the same dtypes, devices, shapes and strides.
 
-    That is all that the checks look at, but for addresses. Two shapes and the options make the key.
+    That is all that the checks look at, but for addresses. Two sizes and the options make the key.
     The rest is left to torch.compile's guard, which compares it in C++ at a fraction of Python's cost.
     """
 
@@ -29,8 +29,8 @@ class CallCache(Generic[Prepared]):
     def find(self, tensors: Sequence[Any], *options: object) -> tuple[object, Prepared | None]:
         """The key, and the call if it is known. The first two of `tensors` are never optional."""
         try:
-            shapes = tensors[0].shape, tensors[1].shape
-            key = (chooser.get(), torch.get_num_threads(), shapes, options, *map(type, tensors))
+            sizes = tensors[0].numel(), tensors[1].numel()
+            key = (chooser.get(), torch.get_num_threads(), sizes, options, *map(type, tensors))
             variants = self.entries.get(key, ())
         except (AttributeError, TypeError, RuntimeError):
             return None, None  # not a plain tensor, or not hashable: the checks will say which
@@ -44,7 +44,6 @@ class CallCache(Generic[Prepared]):
             self.entries.clear()  # unlike dropping the oldest, this needs no lock and no work on a hit
         if key is not None:
             present = itemgetter(*(i for i, tensor in enumerate(tensors) if tensor is not None))
-            guards = TensorGuards(*present(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
             older = self.entries.get(key, [])[: MAX_VARIANTS - 1]
-            self.entries[key] = [(present, guards.check, prepared), *older]
+            self.entries[key] = [(present, matcher(*present(tensors)), prepared), *older]
         return prepared

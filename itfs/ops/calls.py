@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itfs import abi
 from itfs.ops import choices
 from itfs.ops.problem import Choice, Problem
-from itfs.runtime import devices
+from itfs.runtime import devices, shortcuts
 from itfs.runtime.library import Library
 
 # Picks a problem's tactic. It is part of every cache key, so replacing it affects no other thread.
@@ -38,7 +38,7 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
         problem.library(choice),
         struct.address_packer.pack,
         struct.size,
-        devices.stream_getter(problem.device),
+        shortcuts.stream_getter(problem.device),
         problem.pack_sizes(choice, **more_sizes),
         devices.arch_of(problem.device) == "cpu",
     )

@@ -1,5 +1,6 @@
 """The FP8 GEMMs: block-scaled in five layouts, and with one global scale."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from itfs.ops import calls, checks
 from itfs.ops.cache import CallCache
 from itfs.ops.gemm_checks import mm_problem, scaled_problem
 from itfs.ops.problem import Problem
+from itfs.runtime.shortcuts import allocator
 
 Scaled = tuple[Tensor, Tensor]  # FP8 values and their float32 scales
 
@@ -21,9 +23,7 @@ _BATCHED, _CONTIGUOUS, _MASKED, _OFFSETS = Layout  # looking up an enum's member
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     call: calls.Call
-    device: torch.device
-    out_shape: tuple[int, ...]
-    out_dtype: torch.dtype
+    new_out: Callable[[], Tensor]
     has_rows: bool
     a_name: str  # as the caller knows it
     b_name: str
@@ -124,11 +124,11 @@ def _scaled_gemm(
 
 
 def _prepare(problem: Problem, a_name: str, b_name: str) -> _Prepared:
+    out_shape = (*problem.arguments["a"].shape[:-1], problem.sizes["n"])
+    out_dtype = torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16
     return _Prepared(
         call=calls.prepare(problem, calls.chooser.get()(problem)),
-        device=problem.device,
-        out_shape=(*problem.arguments["a"].shape[:-1], problem.sizes["n"]),
-        out_dtype=torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16,
+        new_out=allocator(out_shape, out_dtype, problem.device),
         has_rows=problem.sizes["m"] > 0,
         a_name=a_name,
         b_name=b_name,
@@ -146,7 +146,7 @@ def _launch(
     out: Tensor | None,
 ) -> Tensor:
     if out is None:
-        out = torch.empty(*prepared.out_shape, dtype=prepared.out_dtype, device=prepared.device)
+        out = prepared.new_out()
     a_at, b_at, out_at = a.data_ptr(), b.data_ptr(), out.data_ptr()
     if (a_at | b_at | out_at) % checks.ALIGNMENT:
         checks.aligned(**{prepared.a_name: a, "out": out})

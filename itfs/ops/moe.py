@@ -1,7 +1,7 @@
 """asm_moe: a whole mixture-of-experts layer in one library call."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -13,14 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from itfs.ops import calls, checks, routing, sorting
 from itfs.ops.cache import CallCache
 from itfs.ops.moe_checks import Arguments, moe_problem, output_dtype
+from itfs.runtime.shortcuts import allocator
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     call: calls.Call
-    device: torch.device
-    output_dtype: torch.dtype
-    output_is_like_input: bool
+    new_output: Callable[[], Tensor]
+    new_workspace: Callable[[], Tensor]
     workspace_bytes: int
     input_bytes: int
     output_bytes: int
@@ -74,11 +74,17 @@ def asm_moe(
             sorted_weights, sorted_expert_ids, num_valid_ids, a8, a8_scale, workspace,
             block_shape=block_shape, w1_bias=w1_bias, w2_bias=w2_bias, batch_invariant=batch_invariant,
         )  # fmt: skip
-    tensors = (
-        hidden_states, w1, w2, topk_weight, topk_ids, output, workspace, fc1_scale, fc2_scale,
-        fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, expert_mask, a8_scale, w1_bias, w2_bias,
-        a8, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
+    tensors: tuple[Tensor | None, ...] = (
+        hidden_states, w1, w2, topk_weight, topk_ids, output, workspace, fc1_scale, fc2_scale, expert_mask,
     )  # fmt: skip
+    if not (  # most calls give none of these, and a shorter key is found sooner
+        None is fc1_smooth_scale is fc2_smooth_scale is per_tensor_quant_scale is a8 is a8_scale is w1_bias
+        is w2_bias is sorted_token_ids is sorted_weights is sorted_expert_ids is num_valid_ids
+    ):  # fmt: skip
+        tensors += (
+            fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, a8, a8_scale, w1_bias,
+            w2_bias, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
+        )  # fmt: skip
     key, prepared = _cache.find(
         tensors,
         a16,
@@ -93,13 +99,10 @@ def asm_moe(
         prepared = _cache.add(key, tensors, _prepare(locals()))
 
     if output is None:
-        if prepared.output_is_like_input:
-            output = torch.empty_like(hidden_states)  # the quickest way to allocate
-        else:
-            output = torch.empty(hidden_states.shape, dtype=prepared.output_dtype, device=prepared.device)
+        output = prepared.new_output()
     x_at, w1_at, w2_at, output_at = hidden_states.data_ptr(), w1.data_ptr(), w2.data_ptr(), output.data_ptr()
     if workspace is None:
-        workspace = torch.empty(prepared.workspace_bytes, dtype=torch.uint8, device=prepared.device)
+        workspace = prepared.new_workspace()
         workspace_at = workspace.data_ptr()
     else:
         workspace_at = workspace.data_ptr()
@@ -164,9 +167,8 @@ def _prepare(scope: Arguments) -> _Prepared:
             )
     return _Prepared(
         call=calls.prepare(problem, choice, workspace_bytes=needed),
-        device=problem.device,
-        output_dtype=output_dtype(x, output),
-        output_is_like_input=x.dtype in checks.HALVES and x.is_contiguous(),
+        new_output=allocator(x.shape, output_dtype(x, output), problem.device),
+        new_workspace=allocator((needed,), torch.uint8, problem.device),
         workspace_bytes=needed,
         input_bytes=checks.span_bytes(x),
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),

@@ -1,8 +1,8 @@
-"""What a torch device means to a launcher: an architecture, an ordinal and a stream."""
+"""What a torch device means to a launcher: an architecture and an ordinal."""
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -25,13 +25,6 @@ def ordinal(device: torch.device) -> int:
     if device.type == "cpu":
         return torch.get_num_threads() if arch_of(device) == "cpu" else 0
     return _resolved(device).index
-
-
-def stream_getter(device: torch.device) -> Callable[[], int]:
-    """A function that gives the device's current stream, without making a torch.cuda.Stream."""
-    if device.type == "cpu":
-        return lambda: 0
-    return functools.partial(torch._C._cuda_getCurrentRawStream, ordinal(device))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from itfs.build.kernels import Binary
 from itfs.build.launcher import Launcher
 from itfs.bundle import manifest, writer
 from itfs.catalogue import TARGETS
-from itfs.runtime import devices, library
+from itfs.runtime import devices, library, shortcuts
 
 # By a ctypes type's own code, which is also struct's. A tensor is its address.
 _C_TYPES = {
@@ -152,7 +152,7 @@ class Kernel:
         found = library.locate(
             variant, "kernel", lambda: variant.launcher().build(), "Call this Kernel's build(DIR)"
         )
-        _prepared[self, device] = prepared = found, devices.stream_getter(device), devices.ordinal(device)
+        _prepared[self, device] = prepared = found, shortcuts.stream_getter(device), devices.ordinal(device)
         return prepared
 
 

@@ -50,8 +50,7 @@ class Library:
             self._dll.itfs_last_error.restype = self._dll.itfs_build_id.restype = ctypes.c_char_p
         except (OSError, AttributeError) as error:
             raise Error(f"can't load {path}: {error}") from None
-        launch.argtypes = (ctypes.c_char_p,)
-        self.launch: Callable[[bytes], int] = launch
+        self.launch: Callable[[bytes], int] = launch  # bytes pass as a pointer; argtypes would only add time
         self.build_id: str = self._dll.itfs_build_id().decode()
 
     def raise_for(self, status: int) -> None:

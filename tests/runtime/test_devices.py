@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import itfs
-from itfs.runtime import devices, library
+from itfs.runtime import devices, library, shortcuts
 
 CPU = torch.device("cpu")
 
@@ -63,7 +63,7 @@ def test_overrides_nest_and_forget_prepared_calls():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_stream_is_the_current_one_at_each_call():
-    current, side = devices.stream_getter(torch.device("cuda")), torch.cuda.Stream()
+    current, side = shortcuts.stream_getter(torch.device("cuda")), torch.cuda.Stream()
     with torch.cuda.stream(side):
         assert current() == side.cuda_stream
     assert current() == torch.cuda.current_stream().cuda_stream

@@ -1,0 +1,56 @@
+"""Quick ways to do what every call does. They are torch's private ones, so each has a public stand-by."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """A function that gives a new dense tensor, as torch.empty does but without the dispatcher."""
+    public = partial(torch.empty, tuple(shape), dtype=dtype, device=device)
+    empty_strided = _private(f"_dynamo.guards._empty_strided_{device.type}")
+    if empty_strided is None or 0 in shape:
+        return public
+    strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    quick = partial(empty_strided, tuple(shape), strides, dtype)
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return quick
+    # The quick way can't be told a device: it uses the current one.
+    current, index = _private("_cuda_getDevice") or torch.cuda.current_device, device.index
+    return lambda: quick() if current() == index else public()
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """A function that gives the address of the device's current stream."""
+    if device.type == "cpu":
+        return lambda: 0
+    raw_stream = _private("_cuda_getCurrentRawStream")
+    if raw_stream is None or device.index is None:
+        return lambda: torch.cuda.current_stream(device).cuda_stream
+    return partial(raw_stream, device.index)
+
+
+def matcher(*tensors: Tensor) -> Callable[..., bool]:
+    """A function that says whether its arguments have the dtypes, devices, shapes and strides of these."""
+    guards = _private("_dynamo.guards.TensorGuards")
+    if guards is not None:
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    expected = [_outline(tensor) for tensor in tensors]
+    return lambda *others: [_outline(tensor) for tensor in others] == expected
+
+
+def _outline(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def _private(path: str) -> Any:
+    found: Any = torch._C
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
