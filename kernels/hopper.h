@@ -114,11 +114,12 @@ ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
 
 ITFS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Writes four floats to another block of the cluster, and counts them on its barrier.
+// Writes four floats to another block of the cluster, and counts them on its barrier. Neighbours are
+// swapped: in order, they would be tied to the register banks of the products that are added to them.
 ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    address_in_block(rank, to)),
-               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address_in_block(rank, &barrier))
+               "f"(values[1]), "f"(values[0]), "f"(values[3]), "f"(values[2]), "r"(address_in_block(rank, &barrier))
                : "memory");
 }
 
@@ -143,6 +144,11 @@ ITFS_DEVICE u64 cache_policy(bool read_again) {
 }
 
 ITFS_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+ITFS_DEVICE void prefetch_box(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.byte),
+               "r"(box.row), "r"(box.group));
+}
 
 ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -15,11 +15,11 @@ ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine(p); }
 ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, false)
-ITFS_STREAM_KERNEL(itfs_stream_up_32, kUp, 32, false)
+ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, false)
 ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, true)
 ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, false)
 ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, false)
-ITFS_STREAM_KERNEL(itfs_stream_down_32, kDown, 32, false)
+ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, false)
 ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, true)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, false)
 

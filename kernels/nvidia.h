@@ -51,13 +51,13 @@ template <int kWords> ITFS_DEVICE void load_streaming(u32* words, const u8* from
   if constexpr (kWords == 4) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(from), "l"(policy));
   } else if constexpr (kWords == 2) {
-    asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+    asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
   } else {
-    asm volatile("ld.global.L2::128B.b32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+    asm volatile("ld.global.L2::256B.b32 %0, [%1];" : "=r"(words[0]) : "l"(from));
   }
 }
 

@@ -29,9 +29,6 @@ template <int kRows, bool kFine> class StreamLoop {
   static constexpr int kBatch = kBatchSteps * kStep;
 
   static constexpr int kUnits = 4 * kBatchSteps;  // of a lane, in a row of a batch
-  // A long batch is refilled by halves, so that one half is on its way while the other is multiplied.
-  static constexpr int kShares = kBatchSteps * kStepBytes > 128 && !kFine ? 2 : 1;
-  static constexpr int kShareUnits = kUnits / kShares;
 
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
@@ -65,20 +62,15 @@ template <int kRows, bool kFine> class StreamLoop {
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) rows_[tile][r] += group * p_.mm.w_group_stride;
     }
-#pragma unroll
-    for (int share = 0; share < kShares; ++share) load(share);
+    load();
   }
 
   // Multiplies this warp's batches of the chunk that is staged.
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
-      const int step = u32(k_ - rows.first()) / kStep;
+      multiply(rows, u32(k_ - rows.first()) / kStep);
       k_ += kBatch << p_.split_shift;
-#pragma unroll
-      for (int share = 0; share < kShares; ++share) {
-        multiply(rows, step, share);
-        load(share);
-      }
+      load();
     }
   }
 
@@ -89,29 +81,28 @@ template <int kRows, bool kFine> class StreamLoop {
   ITFS_DEVICE i64 step_stride() const { return is_prepared() ? p_.mm.n * i64(kStepBytes) : kStepBytes; }
 
   // What lies past the end of K keeps the row's earlier values, which then meet zeros.
-  ITFS_DEVICE void load(int share) {
-    constexpr int kSharePieces = kShareUnits / kPieceUnits, kShareScales = kBatchSteps * kScales / kShares;
+  ITFS_DEVICE void load() {
     const Scales& scales = p_.mm.block_scales;
     if (k_ >= p_.mm.k) return;
 #pragma unroll
     for (int row = 0; row < 2 * kLaneRows; ++row) {
       const int tile = row / kLaneRows, r = row % kLaneRows;
 #pragma unroll
-      for (int i = share * kSharePieces; i < (share + 1) * kSharePieces; ++i) {
+      for (int i = 0; i < kBatchSteps * kPieces; ++i) {
         if (i * kPieceUnits * 32 < ends_[tile] - k_) {
           load_streaming<kPieceWords>(&words_[tile][r][i * kPieceWords],
                                       rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
         }
       }
-      if (share == kShares - 1) rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
+      rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
     }
-    if constexpr (kQuantized) {
-      if (!scales.values.data) return;
 #pragma unroll
-      for (int i = 2 * share * kShareScales; i < 2 * (share + 1) * kShareScales; ++i) {
-        const int column = lesser(k_ + i / 2 * kStep / kScales, p_.mm.k - 1);
-        const int block = column >> (kFine ? scales.column_shift : kScaleShift);
-        scale_bits_[i] = load_bits(scale_array(), scale_indices_[i % 2] + (kIsGemm ? block * scales.column_stride : block));
+    for (int i = 0; kQuantized && scales.values.data && i < kBatchSteps * kScales; ++i) {
+      const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
+      const int block = column >> (kFine ? scales.column_shift : kScaleShift);
+#pragma unroll
+      for (int tile = 0; tile < 2; ++tile) {
+        scale_bits_[2 * i + tile] = load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
       }
     }
   }
@@ -121,49 +112,44 @@ template <int kRows, bool kFine> class StreamLoop {
     return {scales.data, !kIsGemm && scales.dtype == kBf16 ? kBf16 : kFp32};
   }
 
-  ITFS_DEVICE void multiply(const Rows& rows, int step, int share) {
+  ITFS_DEVICE void multiply(const Rows& rows, int step) {
     const int lane = lane_index();
     const Unit* x[kTokenTiles];
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
       x[t] = rows.units(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step) + mma_quarter(lane);
     }
-    if constexpr (!kQuantized) {
-      multiply_units<kShareUnits>(sums, x, share * kShareUnits);
-    } else {
-      constexpr int kBlockUnitCount = 4 / kScales, kBlocks = kShareUnits / kBlockUnitCount;
 #pragma unroll
-      for (int block = share * kBlocks; block < (share + 1) * kBlocks; ++block) {
-        float parts[2][kTokenTiles][4] = {};
-        multiply_units<kBlockUnitCount>(parts, x, block * kBlockUnitCount);
-        const float* x_scales = rows.scales(step + block / kScales);
+    for (int block = 0; block < kBatchSteps * kScales; ++block) {
+      float parts[2][kTokenTiles][4] = {};
 #pragma unroll
-        for (int i = 0; i < 2 * kTokenTiles * 4; ++i) {
-          const int tile = i % 2, t = i / 8, j = i / 2 % 4, token = kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j);
-          sums[tile][t][j] += parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scales[token]);
-        }
+      for (int i = 0; i < 4 / kScales; ++i) multiply_unit(kQuantized ? parts : sums, x, block * 4 / kScales + i);
+      const float* x_scales = rows.scales(step + block / kScales);
+#pragma unroll
+      for (int i = 0; kQuantized && i < 2 * kTokenTiles * 4; ++i) {
+        const int tile = i % 2, t = i / 8, j = i / 2 % 4;
+        const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j)];
+        sums[tile][t][j] += parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
       }
     }
   }
 
-  template <int kCount>
-  ITFS_DEVICE void multiply_units(float (&into)[2][kTokenTiles][4], const Unit* const* x, int first) {
+  ITFS_DEVICE void multiply_unit(float (&into)[2][kTokenTiles][4], const Unit* const* x, int index) {
+    u32 w[2][2][kLaneRows][2];  // [tile][half of the unit]
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      u32 w[2][2][kLaneRows][2];  // [tile][half of the unit]
+    for (int row = 0; row < 2 * kLaneRows; ++row) {
+      const int tile = row / kLaneRows, r = row % kLaneRows;
+      const Unit unit = widen<kWeights>(&words_[tile][r][index * kUnitWords]);
 #pragma unroll
-      for (int row = 0; row < 2 * kLaneRows; ++row) {
-        const Unit unit = widen<kWeights>(&words_[row % 2][row / 2][(first + i) * kUnitWords]);
+      for (int word = 0; word < 4; ++word) w[tile][word / 2][r][word % 2] = unit.words[word];
+    }
 #pragma unroll
-        for (int word = 0; word < 4; ++word) w[row % 2][word / 2][row / 2][word % 2] = unit.words[word];
-      }
+    for (int t = 0; t < kTokenTiles; ++t) {
+      const Unit unit = x[t][index * 4];
 #pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) {
-        const Unit unit = x[t][(first + i) * 4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          mma<kWide>(into[j % 2][t], w[j % 2][j / 2], unit.words[j / 2 * 2], unit.words[j / 2 * 2 + 1]);
-        }
+      for (int j = 0; j < 4; ++j) {
+        const int tile = j % 2, half = j / 2;
+        mma<kWide>(into[tile][t], w[tile][half], unit.words[2 * half], unit.words[2 * half + 1]);
       }
     }
   }

@@ -32,6 +32,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kWeights) / 8); }
 #endif
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
+  ITFS_DEVICE bool has_one_row_tile() const { return kIsGemm && p.one_row_tile; }
   ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
   ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
   ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }

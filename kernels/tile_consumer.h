@@ -56,10 +56,10 @@ template <class Block> class TileConsumer {
 
  private:
   template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
-    if constexpr (kQuantized && kBlocks == 2 && kWidth < 128) {
-      multiply_8_bit_together(sums);
+    if constexpr (kQuantized && kBlocks > 0 && kWidth < 128) {
+      multiply_8_bit_by_twos<kBlocks>(sums);
     } else if constexpr (kQuantized) {
-      multiply_8_bit<kBlocks>(sums);
+      multiply_8_bit<kBlocks>(sums, steps_);
     } else {
       multiply_16_bit<kBlocks>(sums);
     }
@@ -86,10 +86,10 @@ template <class Block> class TileConsumer {
   // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
   // and added in FP32. Meanwhile the other warpgroup has the tensor core, so all else that a step
   // needs is done while its own multiplies run.
-  template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums) {
+  template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums, int steps) {
     typename PartOf<kWeights>::Type parts[kSums];
     bool is_full = false;
-    for (int left = steps_; left > 0; --left) {
+    for (int left = steps; left > 0; --left) {
       const int stage = stages_.index;
       if (!is_full) wait(control_.full[stage], stages_.phase);
       if (kBlocks == 0) release(stage), next_stage();
@@ -108,24 +108,32 @@ template <class Block> class TileConsumer {
     }
   }
 
-  // Narrower tiles have the registers to start both blocks at once.
-  ITFS_DEVICE void multiply_8_bit_together(Sums& sums) {
+  // Narrower tiles have the registers to start two multiplies at once: of two blocks, or of two steps.
+  template <int kBlocks> ITFS_DEVICE void multiply_8_bit_by_twos(Sums& sums) {
     typename PartOf<kWeights>::Type parts[2][kSums];
     bool is_full = false;
-    for (int left = steps_; left > 0; --left) {
-      const int stage = stages_.index;
-      if (!is_full) wait(control_.full[stage], stages_.phase);
-      begin_multiplies();
+    for (int left = steps_ * kBlocks / 2; left > 0; --left) {
+      int stages[2];
+      Factors factors[2];
 #pragma unroll
-      for (int b = 0; b < 2; ++b) start_step(parts[b], b, false), commit_multiplies();
-      const Factors factors = read_factors<2>(stage);
-      is_full = next_stage_is_full();
+      for (int i = 0; i < 2; ++i) {
+        const int b = i % kBlocks;
+        stages[i] = stages_.index;
+        if (b == 0 && !is_full) wait(control_.full[stages[i]], stages_.phase);
+        begin_multiplies();
+        start_step(parts[i], b, false);
+        commit_multiplies();
+        factors[i] = b == 0 ? read_factors<kBlocks>(stages[i]) : factors[0];
+        if (b == kBlocks - 1) is_full = next_stage_is_full();
+      }
       wait_for_multiplies<1>();
-      promote(sums[0], parts[0], factors, 0);
+      if (kBlocks == 1) release(stages[0]);
+      promote(sums[0], parts[0], factors[0], 0);
       wait_for_multiplies<0>();
-      release(stage);
-      promote(sums[1], parts[1], factors, 1);
+      release(stages[1]);
+      promote(sums[kBlocks - 1], parts[1], factors[1], kBlocks - 1);
     }
+    if (kBlocks == 1) multiply_8_bit<1>(sums, steps_ % 2);
   }
 
   struct Factors {
@@ -195,7 +203,7 @@ template <class Block> class TileConsumer {
         if (i / kSums >= blocks) break;
         const Unit part = inbox[i / 4 * kLanes];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i / kSums][i % kSums + j] += as_float(part.words[j]);
+        for (int j = 0; j < 4; ++j) sums[i / kSums][i % kSums + j] += as_float(part.words[j ^ 1]);
       }
     }
     return true;

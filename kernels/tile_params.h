@@ -36,7 +36,7 @@ struct Tiled {
   Pairing pairing;
   int x_box_rows;      // of one copy: fewer than a block's when x has fewer
   bool read_once;      // weights that no other tile shares are the first to leave L2
-  bool one_row_tile;   // a GEMM so short that a tile's index is its column
+  bool one_row_tile;   // a GEMM so short that cluster i has just one tile, of column i
   int prefetch_steps;  // of such a GEMM's weights, sent to L2 before anything else is done
   // The down projection starts on the groups before `early_groups` while the up projection ends.
   // Each of up's consumer warps counts itself in `past_early` once it is done with those groups.

@@ -17,6 +17,13 @@ template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, T
   tile.rows = cluster_rank() ? greater(tile.rows - half, 0) : lesser(tile.rows, half);
 }
 
+// This block's only tile, when a GEMM is so short that it has one for each cluster.
+template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
+  Tile tile = {0, 0, 0, block.p.mm.groups.rows, cluster_index()};
+  take_share_of_pair(block, tile);
+  return tile;
+}
+
 // Copies a value for each of a tile's weight rows into the slot's table, at `place`.
 template <class Block>
 ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from, int first,
@@ -72,7 +79,8 @@ ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
   return kMaxExperts;
 }
 
-// Every other warp waits for this one's tiles, and so for the previous kernel.
+// The warps that wait for this one's tiles thereby wait for the previous kernel. But an only tile is
+// placed at once, and each warp that reads memory waits for itself.
 template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const Tiled& p = block.p;
   TileControl& control = block.control;
@@ -80,17 +88,19 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const int column_tiles = ceil_div(block.n(), 2 * Block::kColumns << (p.pairing == kShareRows));
   TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights), column_tiles);
   int index = cluster_index(), ready_groups = 0;
-  if (!Block::kIsDown) wait_for_previous_kernel();
+  if (!Block::kIsDown && !block.has_one_row_tile()) wait_for_previous_kernel();
   let_next_kernel_start();
 
   Ring ring;
   for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
-    Tile tile = {0, 0, 0, p.mm.groups.rows, index};
-    bool found = index < column_tiles;
-    if (!kIsGemm || !p.one_row_tile) {
+    Tile tile;
+    bool found = ring.index == 0;
+    if (block.has_one_row_tile()) {
+      tile = only_tile(block);
+    } else {
       while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
+      if (found) take_share_of_pair(block, tile);
     }
-    if (found) take_share_of_pair(block, tile);
     if (!found) tile.group = -1, tile.rows = 0;
     if (Block::kIsDown && u32(tile.group) >= u32(ready_groups)) ready_groups = wait_for_rows(p, tile);
 
@@ -104,6 +114,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (lane == 0) slot.tile = tile;
     arrive(control.placed[ring.index]);
     if (!found) return;
+    if (block.has_one_row_tile()) wait_for_previous_kernel();
     fill_slot(block, tile, slot);
     arrive(control.filled[ring.index]);
 
@@ -122,6 +133,18 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {
   if (kIsGemm && block.p.mm.prepared) return {0, block.weight_row(tile, i), step};
   return {step * kTileStepBytes, block.weight_row(tile, i), tile.group};
+}
+
+// Memory would otherwise idle while the previous kernel ends and this one sets up.
+template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
+  const Tile tile = only_tile(block);
+  const int first = block.first_step(), end = lesser(first + block.p.prefetch_steps, block.end_step());
+#pragma unroll 1
+  for (int step = first; step < end; ++step) {
+    for (int i = 0; i < 2; ++i) {
+      if (block.p.pairing != kShareWeights || i == cluster_rank()) prefetch_box(block.p.w, weight_box(block, tile, step, i * Block::kWidth));
+    }
+  }
 }
 
 template <class Block> ITFS_DEVICE void load_step(const Block& block, const Tile& tile, int step, int stage) {
@@ -164,6 +187,7 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
     const Tile tile = control.slots[slots.index].tile;
     if (tile.group < 0) return;
     arrive(control.freed[slots.index]);
+    if (block.has_one_row_tile()) wait_for_previous_kernel();
     for (int step = first; step < end; ++step, stages.advance(p.stages)) {
       if (!kIsGemm && p.counter && step == greater(end - kClaimAhead, 0)) arrive(control.wants_tile);
       wait(control.empty[stages.index], stages.phase ^ 1);
@@ -218,6 +242,7 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
       }
     }
     const int rows = slot.tile.rows;
+    if (block.has_one_row_tile()) wait_for_previous_kernel();
     for (int step = block.first_step(), end = block.end_step(); step < end; ++step, stages.advance(block.p.stages)) {
       wait(control.empty[stages.index], stages.phase ^ 1);
       if constexpr (Block::kGathers) gather_step(block, slot, rows, step, stages.index);

@@ -35,7 +35,7 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   const Load load = load_of(layer.routing);
   const bool can_tile = tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
   // Past these, streaming spends more on reading activations than it saves in launches.
-  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (can_tile ? 8 : 32);
+  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (!can_tile ? 32 : kQuantized ? 1 : 8);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");

@@ -20,7 +20,7 @@ inline bool has_fine_scales(const Matmul& mm) {
 // A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
 inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
   const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 3, routing.tokens);
-  return most <= 8 ? 8 : most <= 16 ? 16 : 32;
+  return most <= 8 ? 8 : most <= 16 ? 16 : 24;
 }
 
 // Divides K among more warps until the blocks fill the GPU and are short enough to leave no long tail.
@@ -30,7 +30,7 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
   const i64 longest_block = 1024 * (kQuantized ? 512 + 256 * i64(load.rows) : 128 + 64 * i64(load.rows));
   int shift = 0;
   for (; shift < 3 && stream_batch_bytes(plan.rows, has_fine_scales(mm)) << shift < row_bytes(mm); ++shift) {
-    const bool fills = (teams << shift) / kStreamWarps >= (kQuantized ? 5 * processors / 4 : 2 * processors);
+    const bool fills = (teams << shift) / kStreamWarps >= (load.rows > 1 && kQuantized ? 2 : 5) * processors / 2;
     if (fills && i64(row_bytes(mm)) * 32 * kStreamWarps >> shift <= longest_block) break;
   }
   return shift;
@@ -42,7 +42,7 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
   if (role != kDownByToken && !has_fine_scales(mm)) {
     const bool is_one_row = role == kUp ? routing.tokens == 1 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
-    plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 32, 1}) : knobs.choose_among(rows, {8, 16, 32});
+    plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 24, 1}) : knobs.choose_among(rows, {8, 16, 24});
   }
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
@@ -62,11 +62,11 @@ inline int describe(const StreamPlan& plan, char* text, int size) {
 
 inline Kernel& stream_kernel(const StreamPlan& plan, bool fine) {
   static Kernel kernels[][5] = {
-      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_32"}, {}, {"itfs_stream_1"}},
-      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_32"}, {"itfs_stream_up_fine"}, {"itfs_stream_up_1"}},
-      {{"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_32"}, {"itfs_stream_down_fine"}},
+      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_24"}, {}, {"itfs_stream_1"}},
+      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}, {"itfs_stream_up_fine"}, {"itfs_stream_up_1"}},
+      {{"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}, {"itfs_stream_down_fine"}},
       {{"itfs_stream_down_by_token"}}};
-  return kernels[plan.role][fine ? 3 : plan.rows == 1 ? 4 : plan.rows / 16];
+  return kernels[plan.role][fine ? 3 : plan.rows == 1 ? 4 : plan.rows / 8 - 1];
 }
 
 inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan) {

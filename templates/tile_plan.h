@@ -12,7 +12,7 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, store_buffers, prefetch_steps;
-  bool dynamic, read_once, fetch_256;
+  bool dynamic, one_row_tile, read_once, fetch_256;
 };
 
 // What ties a MoE layer's two launches together.
@@ -35,7 +35,7 @@ inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
 }
 
 // A cluster must fit within one GPC, and most of those have 16 SMs.
-inline int clusters_at_once(int processors, int size) { return size <= 2 ? processors / size : greater(processors / 16, 1) * (16 / size); }
+inline int clusters_at_once(int processors, int size) { return size <= 2 ? processors / size : processors * 7 / 8 / size; }
 
 // An estimate, in clock cycles, that is only good for ranking shapes.
 inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, int blocks, int split) {
@@ -90,8 +90,16 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
   return 0;
 }
 
-inline bool has_one_row_tile(const Matmul& mm, const TilePlan& plan) {
-  return mm.groups.layout == kBatched && mm.groups.count == 1 && mm.groups.rows <= plan.blocks * kTileBlockRows && plan.pairing == kAlone;
+inline int cluster_size(const TilePlan& plan) { return plan.pairing == kAlone ? plan.split : 2; }
+
+inline int column_tiles(const Matmul& mm, const TilePlan& plan) {
+  return ceil_div(mm.n, 2 * consumer_columns(plan.ending, plan.width) << (plan.pairing == kShareRows));
+}
+
+inline bool has_one_row_tile(const Matmul& mm, const TilePlan& plan, int processors) {
+  const int rows = plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights);
+  return mm.groups.layout == kBatched && mm.groups.count == 1 && mm.groups.rows <= rows &&
+         (plan.split > 1 || column_tiles(mm, plan) * cluster_size(plan) <= processors);
 }
 
 inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
@@ -106,13 +114,14 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
 
   // Weights that leave L2 first spare the activations, unless much else passes through and evicts them unread.
   const i64 row_traffic = i64(load.groups) * load.rows * (2 * mm.n + mm.k * bits_of(kWeights) / 8);
-  const int cache = knobs.choose(row_traffic < 12 << 20 ? 3 : load.rows > 96 && kQuantized ? 0 : 2, 4);
+  const int cache = knobs.choose(is_gemm && load.rows <= 128 ? 1 : row_traffic < 12 << 20 ? 3 : load.rows > 96 && kQuantized ? 0 : 2, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
   plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(1, {1, 2, 4}) : 1;
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
-  if (is_gemm && has_one_row_tile(mm, plan)) {
+  plan.one_row_tile = has_one_row_tile(mm, plan, processors);
+  if (plan.one_row_tile) {
     plan.stages = lesser(plan.stages, knobs.choose_among(8, {3, 4, 6, 8}));
     plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
   }
@@ -167,13 +176,13 @@ inline Kernel& tile_kernel(const TilePlan& plan) {
 }
 
 inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLinks& links) {
-  const int cluster = plan.pairing == kAlone ? plan.split : 2;
-  const i64 most_tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, plan.width, plan.blocks);
+  const int cluster = cluster_size(plan), tile_rows = plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights);
+  const i64 most_tiles = i64(mm.groups.count) * ceil_div(mm.groups.rows, tile_rows) * column_tiles(mm, plan);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
   if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
   Tiled p = {{}, {}, {}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
              plan.store_buffers, plan.split, ceil_div(steps_of(mm), plan.split), plan.pairing,
-             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, has_one_row_tile(mm, plan),
+             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, plan.one_row_tile,
              plan.prefetch_steps, links.counters ? links.counters + 2 : nullptr, links.early_groups, links.early_arrivals};
   ITFS_TRY(encode_maps(p, plan));
   Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
