@@ -53,8 +53,8 @@ def record_inputs(text: str, layer: int | None) -> dict[int, tuple[Any, tuple[to
 def evaluate(experts: Any, x: torch.Tensor, topk_ids: torch.Tensor, topk_weight: torch.Tensor) -> Recording:
     return {
         "hidden_states": x,
-        "w1": experts.gate_up_proj.data.clone(),  # in the mapped checkpoint they are not 16-byte aligned
-        "w2": experts.down_proj.data.clone(),
+        "w1": experts.gate_up_proj.data,
+        "w2": experts.down_proj.data,
         "topk_weight": topk_weight,
         "topk_ids": topk_ids,
         "expected": copy.deepcopy(experts).float()(x.float(), topk_ids, topk_weight.float()),
