@@ -8,6 +8,7 @@ import enum
 import struct
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 
 class Dtype(enum.IntEnum):
@@ -55,8 +56,7 @@ class Status(enum.IntEnum):
 _PACK_CODES = {"const void*": "Q", "void*": "Q", "int64_t": "q", "int32_t": "i"}
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     ctype: str
     name: str
     note: str = ""

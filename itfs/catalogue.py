@@ -1,10 +1,10 @@
 """Every library that can be built: the targets, and the configs of each."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     arch: str
     driver: str  # "cuda", "hip" or "cpu": the launcher's driver layer
     serves: str

@@ -4,10 +4,9 @@ import hashlib
 import json
 import lzma
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from itfs import settings
 from itfs.build import cache, sources, tools
@@ -18,8 +17,7 @@ from itfs.log import logger, timed
 SHIPPED_FOLDERS = {"cuda": "cubins", "hip": "hsa"}
 
 
-@dataclass(frozen=True)
-class Binary:
+class Binary(NamedTuple):
     """Known by its key, and read only if its launcher has to be built."""
 
     source_hash: str

@@ -34,7 +34,7 @@ def snapshot(*names: str) -> dict[str, bytes]:
     """Reads these files and all that they may include, whatever the conditions around an #include."""
     base = root()
     files: dict[str, bytes] = {}
-    pending = list(names)
+    pending, resolved = list(names), set[tuple[str, bytes]]()
     while pending:
         name = pending.pop()
         if name in files:
@@ -43,14 +43,16 @@ def snapshot(*names: str) -> dict[str, bytes]:
             files[name] = (base / name).read_bytes()
         except OSError as error:
             raise Error(f"can't read the package's source {base / name}: {error.strerror}") from None
-        for included in _INCLUDE.findall(files[name]):
-            pending += _resolve(base, name, included.decode())
+        includes = {(os.path.dirname(name), included) for included in _INCLUDE.findall(files[name])}
+        for folder, included in includes - resolved:
+            pending += _resolve(base, folder, included.decode())
+        resolved |= includes
     return dict(sorted(files.items()))
 
 
-def _resolve(base: Path, includer: str, included: str) -> list[str]:
+def _resolve(base: Path, includer_folder: str, included: str) -> list[str]:
     pattern = _PLACEHOLDER.sub("*", included)
-    folders = dict.fromkeys((os.path.dirname(includer), *INCLUDE_FOLDERS))
+    folders = dict.fromkeys((includer_folder, *INCLUDE_FOLDERS))
     names = [os.path.normpath(f"{folder}/{pattern}") for folder in folders]
     if pattern != included:
         return [str(path.relative_to(base)) for name in names for path in base.glob(name)]

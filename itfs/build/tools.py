@@ -5,16 +5,14 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from itfs.errors import Error
 from itfs.log import logger, timed
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     binary: bytes
     log: str
 

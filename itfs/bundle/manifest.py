@@ -8,8 +8,8 @@ import json
 import os
 import platform
 import re
-from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from itfs.errors import Error
 
@@ -33,15 +33,13 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     path: str
     sha256: str
     build_id: str = ""  # a hash of a library's sources: read by a rebuild, never by a lookup
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     folder: Path
     host: str  # the processor that the libraries' host code is for
     entries: dict[str, Entry]
@@ -72,7 +70,7 @@ class Manifest:
             )
 
     def encode(self) -> bytes:
-        files = {role: asdict(entry) for role, entry in sorted(self.entries.items())}
+        files = {role: entry._asdict() for role, entry in sorted(self.entries.items())}
         return (json.dumps({"format": FORMAT, "host": self.host, "files": files}, indent=2) + "\n").encode()
 
 

@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from itfs.bundle import manifest
@@ -48,11 +48,11 @@ def _add(bundle: Manifest, contents: Mapping[str, Content]) -> Manifest:
     for role, content in contents.items():
         final[role] = staged[role] = Entry(_path_of(role), manifest.sha256(content.data), content.build_id)
         if role in bundle.entries and bundle.entries[role].sha256 != final[role].sha256:
-            staged[role] = replace(final[role], path=final[role].sha256 + _STAGED)
+            staged[role] = final[role]._replace(path=final[role].sha256 + _STAGED)
     for entries in (staged, final):
         for role, content in contents.items():
             _write(bundle.folder / entries[role].path, content.data)
-        bundle = replace(bundle, entries=entries)
+        bundle = bundle._replace(entries=entries)
         _write(bundle.folder / manifest.FILE_NAME, bundle.encode())
     for path in bundle.folder.glob("?" * 64 + _STAGED):
         if all(entry.path != path.name for entry in final.values()):
