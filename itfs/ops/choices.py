@@ -22,7 +22,7 @@ _EXACT = (
 _PRESENT = ("fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a_scale")
 
 tuned: dict[Key, Entry] = {}
-_files: dict[Path, dict[Key, Entry]] = memo.call_cache()
+_from_files: dict[object, list[dict[Key, Entry]]] = memo.call_cache()  # by the settings that name them
 
 
 def lookup(problem: Problem) -> Choice:
@@ -31,8 +31,7 @@ def lookup(problem: Problem) -> Choice:
 
 def known(problem: Problem) -> Choice | None:
     """The tuned choice for the bucket of `problem`, if it has one that is not stale."""
-    paths = filter(None, (settings.tuning_file(), *bundle.tuning_files()))
-    tables = [table for table in (tuned, *map(_cached_read, paths)) if table]
+    tables = [table for table in (tuned, *_file_tables()) if table]
     if not tables or not tunable(problem):
         return None
     key = key_of(problem)
@@ -79,11 +78,14 @@ def read(path: Path) -> dict[Key, Entry]:
         return {}
 
 
-def _cached_read(path: Path) -> dict[Key, Entry]:
-    entries = _files.get(path)
-    if entries is None:
-        entries = _files[path] = read(path)
-    return entries
+def _file_tables() -> list[dict[Key, Entry]]:
+    """Read once: a new token count must not wait for a disk, nor fail because a bundle has gone."""
+    path = settings.tuning_file()
+    key = (path, *settings.bundles())
+    tables = _from_files.get(key)
+    if tables is None:
+        tables = _from_files[key] = [read(each) for each in (path, *bundle.tuning_files()) if each]
+    return tables
 
 
 def _usable(problem: Problem, choice: Choice) -> Choice:

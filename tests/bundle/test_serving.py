@@ -15,7 +15,7 @@ import torch
 
 from itfs import asm_moe, fp8_gemm, moe_sorting, settings
 from itfs.ops import cases
-from itfs.runtime import devices
+from itfs.runtime import devices, memo
 from tests import emulator
 from tests.cli.processes import INPUTS, ROOT, contents, itfs, python, sealed
 
@@ -60,6 +60,17 @@ def test_a_model_s_bundle_serves_any_token_count_and_starts_no_compiler(tmp_path
     assert "served 65536" in output
     assert f"itfs build --config moe_int4 --arch {arch}" in output
     assert contents(bundle) == before
+
+
+def test_a_loaded_library_serves_new_token_counts_after_its_bundle_is_removed(tmp_path, monkeypatch):
+    bundle = build(tmp_path / "bundle", "--config", "moe_bf16", "--arch", "cpu")
+    case = cases.moe_case(tokens=2)
+    want = asm_moe(**case)
+    monkeypatch.setenv("ITFS_BUNDLE", str(bundle))
+    memo.clear()
+    asm_moe(**cases.moe_case(tokens=1))
+    shutil.rmtree(bundle)
+    assert torch.equal(asm_moe(**case), want)
 
 
 def test_one_folder_serves_both_vendors(tmp_path, monkeypatch):
