@@ -27,6 +27,8 @@ __all__ = list(_PUBLIC)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module("itfs.compat")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'itfs' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_PUBLIC[name]), name)
@@ -34,4 +36,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_PUBLIC})
+    return sorted({*globals(), *_PUBLIC, "compat"})

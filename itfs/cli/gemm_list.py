@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from itfs.cli.json_input import Fields, read_records
+from itfs.limits import MAX_GLOBAL_EXPERTS
 
 MAX_SIZE = 1 << 24
-MAX_EXPERTS = 4096
 
 # These choose DeepGEMM's tiles. Our launchers choose their own, so the values are only checked.
 _TILE_KEYS = ("BLOCK_M", "BLOCK_N", "SWIZZLE_D_MODE", "BLOCK_N_PADDING", "NUM_STAGES", "NUM_TMA_MULTICAST")
@@ -31,7 +31,7 @@ def read(path: Path, ranks: int) -> GemmList:
         if layout != "normal":
             expert_counts.add(_experts(line, ranks))
         elif "MOE_NUM_EXPERTS" in line:
-            line.integer("MOE_NUM_EXPERTS", 0, MAX_EXPERTS)
+            line.integer("MOE_NUM_EXPERTS", 0, MAX_GLOBAL_EXPERTS)
         lines += 1
     return GemmList(lines, shapes, expert_counts)
 
@@ -44,7 +44,7 @@ def _layout(line: Fields) -> str:
 
 
 def _experts(line: Fields, ranks: int) -> int:
-    experts = line.integer("MOE_NUM_EXPERTS", 1, MAX_EXPERTS)
+    experts = line.integer("MOE_NUM_EXPERTS", 1, MAX_GLOBAL_EXPERTS)
     if experts < ranks:
         raise line.error(f"{experts} experts are too few for --ep {ranks}", "MOE_NUM_EXPERTS")
     return experts

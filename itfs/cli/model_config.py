@@ -8,11 +8,7 @@ from pathlib import Path
 
 from itfs.cli.json_input import Fields, InputError, read_document
 from itfs.cli.quantization import Quantization, stated_quantizations
-
-MAX_SIZE = 65_536
-MAX_TOPK = 32
-MAX_LOCAL_EXPERTS = 1024
-MAX_EXPERTS = 4096
+from itfs.limits import MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, MAX_TOPK, size_multiple
 
 _EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOPK_KEYS = ("num_experts_per_tok", "moe_k", "moe_topk")
@@ -43,9 +39,8 @@ class Layer:
 
     @property
     def gated(self) -> bool:
-        return (
-            self.activation != "relu2"
-        )  # config.json has no key for it; the squared-ReLU models have no gate
+        """config.json has no key for it; the squared-ReLU models have no gate."""
+        return self.activation != "relu2"
 
     def __str__(self) -> str:
         return (
@@ -69,13 +64,13 @@ def read(model: str, tp: int = 1, ep: int = 1, more_modes: Sequence[str] = ()) -
         raise config.error(f"{config.word('model_type')} is not supported: {reason}", "model_type")
     stated = stated_quantizations(config, outer, required=not more_modes)
     quantizations = tuple(dict.fromkeys([*stated, *map(Quantization, more_modes)]))
-    multiple = max(quantization.multiple for quantization in quantizations)
+    multiple = max(size_multiple(quantization.weights) for quantization in quantizations)
 
-    experts_key, experts = _count(config, _EXPERTS_KEYS, MAX_EXPERTS)
+    experts_key, experts = _count(config, _EXPERTS_KEYS, MAX_GLOBAL_EXPERTS)
     if experts < ep:
         raise config.error(f"{experts} experts are too few for --ep {ep}", experts_key)
-    if experts > ep * MAX_LOCAL_EXPERTS:
-        cause = f"{experts} experts at --ep {ep} pass the limit of {MAX_LOCAL_EXPERTS:,} a rank"
+    if experts > ep * MAX_EXPERTS:
+        cause = f"{experts} experts at --ep {ep} pass the limit of {MAX_EXPERTS:,} a rank"
         raise config.error(cause, experts_key)
     _, topk = _count(config, _TOPK_KEYS, min(experts, MAX_TOPK))
     hidden = config.integer("hidden_size", multiple, MAX_SIZE, multiple)

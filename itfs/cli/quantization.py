@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from itfs.cli.json_input import Fields
+from itfs.limits import BLOCK_SIZES, MAX_SIZE
 
 # The keys of itfs.ops.cases.MODES, which can't be imported without torch.
 MODE_NAMES = (
@@ -14,7 +15,6 @@ MODE_NAMES = (
 
 _DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
 _COMPRESSED_TYPES = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
-_BLOCK_SIDES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,6 @@ class Quantization:
     @property
     def weights(self) -> str:
         return self.mode.partition("_")[0]
-
-    @property
-    def multiple(self) -> int:
-        return {"bf16": 8, "fp16": 8, "int4": 32}.get(self.weights, 16)
 
     def __str__(self) -> str:
         block = " in {} x {} blocks".format(*self.block) if self.block else ""
@@ -79,17 +75,15 @@ def _compressed(group: Fields) -> Quantization:
     if strategy == "block":
         return _in_blocks(weights, _block(config, "block_structure"), a16)
     if strategy == "group":
-        if (columns := config.integer("group_size", 1, 65_536)) not in _BLOCK_SIDES:
-            raise config.refuse("group_size", "32, 64 or 128")
-        return _in_blocks(weights, (1, columns), a16)
+        raise config.error("scales by group are not supported, only by tensor, channel or block", "strategy")
     return Quantization("fp8_tensor" if (weights, strategy) == ("fp8", "tensor") else weights, a16=a16)
 
 
 def _block(config: Fields, key: str) -> tuple[int, int]:
-    match config.integers(key, 1, 65_536):
-        case [rows, columns] if rows in (1, *_BLOCK_SIDES) and columns in _BLOCK_SIDES:
+    match config.integers(key, 1, MAX_SIZE):
+        case [rows, columns] if rows in BLOCK_SIZES and columns in BLOCK_SIZES:
             return rows, columns
-    raise config.refuse(key, "[rows, columns], with 1, 32, 64 or 128 rows and 32, 64 or 128 columns")
+    raise config.refuse(key, "[rows, columns], each 32, 64 or 128")
 
 
 def _in_blocks(weights: str, block: tuple[int, int], a16: bool = False) -> Quantization:

@@ -64,6 +64,7 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
     case |= cases.routing(max(tokens), layer.all_experts, layer.topk, device=device)
     if layer.ranks > 1:
         case["expert_mask"] = (torch.arange(layer.all_experts, device=device) < layer.experts).int()
+        case["topk_ids"][0, 0] = 0  # a few tokens might miss this rank, leaving nothing to check or time
     return (_rows(case, slice(count)) for count in tokens)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs.limits import size_multiple
 from itfs.ops import weights
 from itfs.ops.checks import ceil_div
 
@@ -27,7 +28,7 @@ class Mode:
     @property
     def multiple(self) -> int:
         """What the hidden and intermediate sizes must be multiples of."""
-        return {"bf16": 8, "fp16": 8, "int4": 32}.get(self.weights, 16)
+        return size_multiple(self.weights)
 
 
 MODES = {

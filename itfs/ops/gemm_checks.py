@@ -27,6 +27,11 @@ def scaled_problem(given: Sequence[Any], out: Any, layout: Layout, selector: Any
     checks.rank("lhs[0]", a, *["groups"] * batched, "m", "k")
     checks.rank("rhs[0]", b, *["groups"] * (batched or layout != Layout.BATCHED), "n", "k")
     groups, n, k = b.shape[0] if b.ndim == 3 else 1, b.shape[-2], a.shape[-1]
+    if b.shape[-1] != k:
+        raise ValueError(
+            f"rhs[0] must have k = {k} columns as lhs[0] has, got {list(b.shape)}. The product is A @ B.T: "
+            "if k is its rows, pass rhs[0].mT.contiguous() and its scales transposed too."
+        )
     checks.shape("rhs[0]", b, [*(a.shape if batched else b.shape)[:-2], n, k], why=" to match lhs[0]")
     checks.size("The number of groups (first axis of rhs[0])", groups, 1, MAX_GROUPS)
 
@@ -51,6 +56,8 @@ def scaled_problem(given: Sequence[Any], out: Any, layout: Layout, selector: Any
 
 def mm_problem(a: Any, b: Any, alpha: Any, out_dtype: Any, out: Any) -> Problem:
     number = isinstance(alpha, int | float)
+    if not (number or alpha is None or isinstance(alpha, Tensor)):
+        raise TypeError(f"alpha must be a Python number, a tensor or None, got {type(alpha).__name__}.")
     tensors = {"a": a, "b": b, "alpha": None if number else alpha, "out": out}
     device = checks.same_device(tensors, required=("a", "b"))
     if out_dtype not in checks.HALVES:

@@ -149,6 +149,9 @@ def moe_workspace_size(*args: Any, **kwargs: Any) -> int:
     return moe_problem(_SIGNATURE.bind(*args, **kwargs).arguments).plan().workspace_bytes
 
 
+moe_workspace_size.__signature__ = _SIGNATURE.replace(return_annotation=int)  # type: ignore[attr-defined]
+
+
 def _prepare(scope: Arguments) -> _Prepared:
     arguments = {name: scope[name] for name in _SIGNATURE.parameters}
     problem = moe_problem(arguments)

@@ -1,19 +1,18 @@
 """asm_moe's contract: turns its arguments into a Problem, or raises an error that names one."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from itfs.abi import Activation, Dtype
+from itfs.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, size_multiple
 from itfs.ops import checks, routing
 from itfs.ops.checks import ceil_div
 from itfs.ops.problem import Problem
 
-MAX_EXPERTS = 1024
-MAX_SIZE = 65536
-BLOCK_SIZES = (32, 64, 128)
 OPTIONS = ("a16", "activation", "block_shape", "batch_invariant")
 _REQUIRED = ("hidden_states", "w1", "w2", "topk_weight", "topk_ids")
 _BYTE_SCRATCH = (*checks.BYTES, torch.uint8)
@@ -63,6 +62,7 @@ def columns(weights: Tensor) -> int:
 
 def checked_block_shape(block_shape: Any, rows: tuple[int, ...] = BLOCK_SIZES) -> tuple[int, int]:
     pair = isinstance(block_shape, tuple | list) and len(block_shape) == 2
+    pair = pair and all(isinstance(size, Real) for size in block_shape)
     if not pair or block_shape[0] not in rows or block_shape[1] not in BLOCK_SIZES:
         raise ValueError(
             f"block_shape must be (rows, columns) with rows {checks.one_of(rows)} and columns "
@@ -101,7 +101,7 @@ def _weight_sizes(hidden_states: Tensor, w1: Tensor, w2: Tensor) -> dict[str, in
     checks.rank("w1", w1, "experts", "2 * inter or inter", "hidden")
     checks.rank("w2", w2, "experts", "hidden", "inter")
     experts, hidden, inter = w1.shape[0], hidden_states.shape[1], columns(w2)
-    multiple = 32 if int4 else checks.ALIGNMENT // w1.element_size()
+    multiple = size_multiple(checks.weights_name(w1))
     checks.size("The number of experts (first axis of w1)", experts, 1, MAX_EXPERTS)
     checks.size("The hidden size (last axis of hidden_states)", hidden, multiple, MAX_SIZE, multiple)
     if columns(w1) != hidden:
@@ -131,7 +131,7 @@ def _routing_sizes(arguments: Arguments, experts: int) -> dict[str, int]:
     tokens = arguments["hidden_states"].shape[0]
     checks.shape("topk_ids", topk_ids, [tokens, sizes["topk"]], why=" to match hidden_states")
     if mask is not None:
-        checks.size("The length of expert_mask", mask.shape[0], experts, routing.MAX_GLOBAL_EXPERTS)
+        checks.size("The length of expert_mask", mask.shape[0], experts, MAX_GLOBAL_EXPERTS)
         sizes["global_experts"] = mask.shape[0]
     return sizes
 

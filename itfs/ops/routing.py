@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
+from itfs.limits import MAX_TOKENS, MAX_TOPK
 from itfs.ops import checks
-
-MAX_TOKENS = 2**24 - 1
-MAX_TOPK = 32
-MAX_GLOBAL_EXPERTS = 4096
 
 
 def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | None) -> dict[str, int]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from itfs.limits import MAX_GLOBAL_EXPERTS
 from itfs.ops import calls, checks, routing
 from itfs.ops.cache import CallCache
 from itfs.ops.problem import DEFAULT, Problem
@@ -96,7 +97,7 @@ def _problem(
     tensors = {"topk_ids": topk_ids, "topk_weight": topk_weight, "expert_mask": expert_mask}
     device = checks.same_device(tensors, required=("topk_ids", "topk_weight"))
     sizes = routing.routing_sizes(topk_ids, topk_weight, expert_mask)
-    checks.size("num_experts", num_experts, 1, routing.MAX_GLOBAL_EXPERTS)
+    checks.size("num_experts", num_experts, 1, MAX_GLOBAL_EXPERTS)
     checks.size("block_size", block_size, 1, MAX_BLOCK_SIZE)
     if expert_mask is not None:
         checks.shape("expert_mask", expert_mask, [num_experts], why=" to match num_experts")

@@ -46,7 +46,7 @@ def matcher(*tensors: Tensor) -> Callable[..., bool]:
 def _outline(tensor: Tensor) -> object:
     if tensor.layout != torch.strided or tensor.is_nested:
         return None
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
 def _private(path: str) -> Any:

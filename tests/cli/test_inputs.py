@@ -168,7 +168,7 @@ def test_squared_relu_is_ungated(path):
             compressed(type="int", num_bits=8, strategy="block", block_structure=[128, 128]),
             Quantization("int8_block"),
         ),
-        (compressed(type="int", num_bits=4, strategy="group", group_size=32), Quantization("int4", (1, 32))),
+        (compressed(type="int", num_bits=4, strategy="channel"), Quantization("int4")),
     ],
 )
 def test_quant_adds_to_the_stated_mode(path, stated, want):
@@ -179,7 +179,7 @@ def test_quant_adds_to_the_stated_mode(path, stated, want):
 def test_quant_knows_every_mode():
     assert set(MODE_NAMES) == set(MODES)
     for name, mode in MODES.items():
-        assert (Quantization(name).weights, Quantization(name).multiple) == (mode.weights, mode.multiple)
+        assert Quantization(name).weights == mode.weights
 
 
 @pytest.mark.parametrize(
@@ -197,6 +197,12 @@ def test_quant_knows_every_mode():
         ({"quantization_config": {"quant_method": "mxfp4"}}, "quant_method", "got 'mxfp4'"),
         ({"quantization_config": compressed(type="float", num_bits=4)}, "num_bits", "4-bit float"),
         ({"quantization_config": compressed(type="int", num_bits=4, symmetric=False)}, "symmetric", "zero"),
+        ({"quantization_config": compressed(type="int", num_bits=4, strategy="group")}, "strategy", "group"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 128]}},
+            "weight_block_size",
+            "each 32, 64 or 128",
+        ),
         ({"quantization_config": None, "dtype": "float32"}, "dtype", "unless --quant"),
         ({"text_config": {"dtype": "float16", "moe_num_experts": 0}}, "moe_num_experts", "from 1 to 4,096"),
     ],

@@ -2,12 +2,15 @@
 
 import re
 
+import torch
 from click.testing import CliRunner
 
 import itfs as package
 from itfs import tuning_file
 from itfs.bundle import manifest, writer
-from itfs.cli import main
+from itfs.cli import main, trials
+from itfs.cli.model_config import Layer
+from itfs.cli.quantization import Quantization
 from tests.cli.processes import INPUTS, itfs
 
 
@@ -32,6 +35,12 @@ def test_bench_runs_one_rank_s_share_in_each_mode(device):
     output = invoke("bench", "--model", INPUTS, *split, "--tokens", "1,70", "--device", device)
     assert "12 experts (3 on each of 2 ranks, 2 on each of 3), top 2, hidden 256, intermediate 128" in output
     assert verdicts(output) == [("1", "ok"), ("70", "ok")] * 3
+
+
+def test_bench_gives_one_token_an_expert_on_its_rank():
+    layer = Layer(4096, ranks=4096, topk=1, hidden=32, inter=32, activation="silu", quantizations=())
+    (case,) = trials.layer_cases(layer, Quantization("bf16"), [1], torch.device("cpu"))
+    assert package.asm_moe(**case).any()
 
 
 def test_bench_fails_on_a_wrong_result(monkeypatch):

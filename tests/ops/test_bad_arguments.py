@@ -1,5 +1,6 @@
 """A wrong argument gets an error that names it, before anything is written, even after a right call."""
 
+import inspect
 import random
 import re
 
@@ -146,6 +147,7 @@ def test_every_wrong_tensor_for_mm(device, prepared):
         ("fp8_block64", "block_shape", lambda case: None),
         ("fp8_block", "block_shape", lambda case: (128, 100)),
         ("fp8_block", "block_shape", lambda case: 128),
+        ("fp8_block", "block_shape", lambda case: (torch.ones(2), 128)),
     ],
 )
 def test_right_shape_wrong_meaning(device, mode, name, change):
@@ -153,6 +155,24 @@ def test_right_shape_wrong_meaning(device, mode, name, change):
     itfs.asm_moe(**put(case, device))
     case = put(case | {name: change(case)}, device)
     assert_refused(itfs.asm_moe, case, name, [case["output"]])
+
+
+@pytest.mark.parametrize("name", inspect.signature(itfs.asm_moe).parameters)
+def test_a_remembered_call_overlooks_no_argument(name):
+    case = moe_case()
+    itfs.asm_moe(**case)
+    assert_refused(itfs.asm_moe, case | {name: "wrong"}, name, [])
+
+
+def test_the_workspace_size_shows_the_arguments_of_asm_moe():
+    assert inspect.signature(itfs.moe_workspace_size).parameters == inspect.signature(itfs.asm_moe).parameters
+
+
+def test_a_transposed_rhs_is_told_the_way_out():
+    case = gemm_case(n=64, k=256)
+    b, scale = case["rhs"]
+    with pytest.raises(ValueError, match=r"k = 256 columns.*rhs\[0\]\.mT"):
+        itfs.fp8_gemm(case["lhs"], (b.mT.contiguous(), scale.mT))
 
 
 def test_weights_that_are_marked_as_shuffled_later_are_refused():
@@ -206,6 +226,8 @@ IDS, WEIGHT = torch.zeros(4, 2, dtype=torch.int32), torch.ones(4, 2)
         ("rhs[0]", lambda: itfs.fp8_gemm(**gemm_case(n=12))),
         ("out_dtype", lambda: itfs.mm_fp8(**mm_case(), out_dtype=torch.float32)),
         ("out", lambda: itfs.mm_fp8(**mm_case(), out_dtype=WEIGHT, out=WEIGHT)),
+        ("alpha must be a Python number", lambda: itfs.mm_fp8(**mm_case() | {"alpha": "2"})),
+        ("path", lambda: itfs.load_bundle(None)),
         ("dtype", lambda: itfs.quantize(WEIGHT, torch.float16)),
         ("block_shape", lambda: itfs.quantize(WEIGHT, FP8, (3, 3))),
         ("w", lambda: itfs.quantize(WEIGHT, "int4")),

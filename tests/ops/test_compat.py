@@ -8,6 +8,7 @@ import torch
 
 from itfs import compat
 from itfs.ops.cases import FP8, moe_case
+from tests.cli.processes import python
 from tests.ops import exact
 from tests.ops.judge import assert_exact, assert_moe
 from tests.targets import put
@@ -43,6 +44,10 @@ def test_deepgemm(device, name, layout, more):
     out = torch.zeros(want.shape, dtype=torch.bfloat16, device=device)
     getattr(compat, name)(lhs, rhs, out, *selector, *more)
     assert_exact(out, want)
+
+
+def test_compat_needs_no_import_of_its_own():
+    assert "fused_experts" in python("-c", "import itfs; print(itfs.compat.fused_experts)")
 
 
 def test_flashinfer(device):
