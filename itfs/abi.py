@@ -53,7 +53,7 @@ class Status(enum.IntEnum):
     DRIVER_ERROR = 2
 
 
-_PACK_CODES = {"const void*": "Q", "void*": "Q", "int64_t": "q", "int32_t": "i"}
+_PACK_CODES = {"const void*": "P", "void*": "P", "int64_t": "q", "int32_t": "i"}
 
 
 class Field(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 
 from itfs import abi
 from itfs.ops import choices
@@ -17,18 +18,16 @@ chooser: ContextVar[Callable[[Problem], Choice]] = ContextVar("chooser", default
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """All of a launch but its addresses."""
+    """All of a launch but its addresses: `call.launch(call.pack(call.stream(), *addresses))`."""
 
     library: Library
     pack: Callable[..., bytes]
-    struct_size: int
     stream: Callable[[], int]
     sizes: bytes
     on_cpu_target: bool
 
-    def launch(self, *addresses: int) -> None:
-        packed = self.pack(self.struct_size, self.stream(), *addresses) + self.sizes
-        if status := self.library.launch(packed):
+    def launch(self, addresses: bytes) -> None:
+        if status := self.library.launch(addresses + self.sizes):
             self.library.raise_for(status)
 
 
@@ -36,8 +35,7 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
     struct = abi.STRUCTS[problem.op]
     return Call(
         problem.library(choice),
-        struct.address_packer.pack,
-        struct.size,
+        partial(struct.address_packer.pack, struct.size),
         shortcuts.stream_getter(problem.device),
         problem.pack_sizes(choice, **more_sizes),
         devices.arch_of(problem.device) == "cpu",

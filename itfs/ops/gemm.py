@@ -153,5 +153,8 @@ def _launch(
         if not prepared.call.on_cpu_target:  # there, weights may lie anywhere in a mapped checkpoint
             checks.aligned(**{prepared.b_name: b})
     if prepared.has_rows:
-        prepared.call.launch(a_at, a_scale_at, b_at, b_scale_at, alpha_at, selector_at, out_at)
+        call = prepared.call
+        call.launch(
+            call.pack(call.stream(), a_at, a_scale_at, b_at, b_scale_at, alpha_at, selector_at, out_at)
+        )
     return out

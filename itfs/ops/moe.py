@@ -26,6 +26,7 @@ class _Prepared:
     output_bytes: int
     has_8_bit_input: bool
     sorts: bool
+    requires_grad: bool
 
 
 _cache: CallCache[_Prepared] = CallCache()
@@ -65,15 +66,6 @@ def asm_moe(
     and topk_weight and topk_ids are [M, k]. An id outside the experts is skipped. Quantised weights
     need fc1_scale and fc2_scale. docs/api.md describes every argument.
     """
-    if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(hidden_states, w1, w2, topk_weight)):
-        from itfs.integrations import torch_ops  # registers operators, so only when they are needed
-
-        return torch_ops.asm_moe(
-            hidden_states, w1, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, fc1_smooth_scale,
-            fc2_smooth_scale, a16, per_tensor_quant_scale, expert_mask, activation, output, sorted_token_ids,
-            sorted_weights, sorted_expert_ids, num_valid_ids, a8, a8_scale, workspace,
-            block_shape=block_shape, w1_bias=w1_bias, w2_bias=w2_bias, batch_invariant=batch_invariant,
-        )  # fmt: skip
     tensors: tuple[Tensor | None, ...] = (
         hidden_states, w1, w2, topk_weight, topk_ids, output, workspace, fc1_scale, fc2_scale, expert_mask,
     )  # fmt: skip
@@ -85,18 +77,29 @@ def asm_moe(
             fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, a8, a8_scale, w1_bias,
             w2_bias, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
         )  # fmt: skip
-    key, prepared = _cache.find(
-        tensors,
-        a16,
-        batch_invariant,
-        activation,
-        type(activation),  # members of two integer enums can be equal
-        tuple(block_shape) if type(block_shape) is list else block_shape,
-        getattr(w1, "is_shuffled", False),
-        getattr(w2, "is_shuffled", False),
-    )
-    if prepared is None:
-        prepared = _cache.add(key, tensors, _prepare(locals()))
+    compiling, prepared = is_dynamo_compiling(), None
+    if not compiling:
+        key, prepared = _cache.find(
+            tensors,
+            a16,
+            batch_invariant,
+            activation,
+            type(activation),  # members of two integer enums can be equal
+            tuple(block_shape) if type(block_shape) is list else block_shape,
+            getattr(w1, "is_shuffled", False),
+            getattr(w2, "is_shuffled", False),
+        )
+    if prepared is None or prepared.requires_grad:
+        if compiling or (is_grad_enabled() and calls.need_grad(hidden_states, w1, w2, topk_weight)):
+            from itfs.integrations import torch_ops  # registers operators, so only when they are needed
+
+            return torch_ops.asm_moe(
+                hidden_states, w1, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, fc1_smooth_scale,
+                fc2_smooth_scale, a16, per_tensor_quant_scale, expert_mask, activation, output,
+                sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, a8, a8_scale, workspace,
+                block_shape=block_shape, w1_bias=w1_bias, w2_bias=w2_bias, batch_invariant=batch_invariant,
+            )  # fmt: skip
+        prepared = prepared or _cache.add(key, tensors, _prepare(locals()))
 
     if output is None:
         output = prepared.new_output()
@@ -120,7 +123,9 @@ def asm_moe(
         buffers = (sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
         sorting.sort_into(buffers, topk_ids, topk_weight, _global_experts(w1, expert_mask), expert_mask)
     if prepared.output_bytes:
-        prepared.call.launch(
+        call = prepared.call
+        addresses = call.pack(
+            call.stream(),
             x_at,
             w1_at,
             w2_at,
@@ -138,6 +143,7 @@ def asm_moe(
             0 if w1_bias is None else w1_bias.data_ptr(),
             0 if w2_bias is None else w2_bias.data_ptr(),
         )
+        call.launch(addresses)
     return output
 
 
@@ -177,6 +183,7 @@ def _prepare(scope: Arguments) -> _Prepared:
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
         has_8_bit_input=x.dtype in checks.BYTES,
         sorts=any(buffer is not None for buffer in buffers),
+        requires_grad=calls.need_grad(x, w1, arguments["w2"], arguments["topk_weight"]),
     )
 
 

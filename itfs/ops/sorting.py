@@ -65,7 +65,8 @@ def sort_into(
         topk_ids.new_empty(length, dtype=dtype) if buffer is None else buffer
         for buffer, length, dtype in zip(buffers, (*lengths, 2), BUFFERS.values(), strict=True)
     )
-    call.launch(*(0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *filled)))
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *filled))
+    call.launch(call.pack(call.stream(), *addresses))
     return filled
 
 

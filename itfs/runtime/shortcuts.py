@@ -35,7 +35,10 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
 
 
 def matcher(*tensors: Tensor) -> Callable[..., bool]:
-    """A function that says whether its arguments have the dtypes, devices, shapes and strides of these."""
+    """A function that says whether its arguments are like these in all but their addresses and values.
+
+    Torch's says no whenever it is given one tensor twice.
+    """
     guards = _private("_dynamo.guards.TensorGuards")
     if guards is not None:
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -43,10 +46,10 @@ def matcher(*tensors: Tensor) -> Callable[..., bool]:
     return lambda *others: [_outline(tensor) for tensor in others] == expected
 
 
-def _outline(tensor: Tensor) -> object:
-    if tensor.layout != torch.strided or tensor.is_nested:
+def _outline(tensor: object) -> object:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return None
-    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
 
 
 def _private(path: str) -> Any:

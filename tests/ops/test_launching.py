@@ -196,6 +196,18 @@ def test_the_cache_of_prepared_calls_is_bounded(monkeypatch):
     assert max(map(len, moe._cache.entries.values())) == cache.MAX_VARIANTS
 
 
+def test_a_call_that_gives_one_tensor_twice_is_remembered_too(device):
+    case = put(moe_case(), device)
+    x, a = case["hidden_states"], torch.ones(32, 32).to(device, torch.float8_e4m3fn)
+    with calls.recorded() as prepared:
+        for _ in range(3):
+            itfs.asm_moe(**case, output=x)
+            assert (itfs.mm_fp8(a, a) == 32).all()
+        assert len(prepared) == 2
+        with pytest.raises(TypeError, match="output"):
+            itfs.asm_moe(**case, output=x.float())
+
+
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_new_tensors_like_the_last_are_not_checked_again(device, mode, monkeypatch):
     with mode():

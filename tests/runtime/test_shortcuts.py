@@ -38,4 +38,5 @@ def test_a_matcher_sees_every_difference_but_the_address():
     matches = shortcuts.matcher(first, second)
     assert matches(first.clone(), second.clone())
     others = [second.half(), second.view(6, 4), second[None], torch.ones(4, 8)[:, :6], second.to("meta")]
-    assert not any(matches(first, other) for other in [*others, second.to_sparse()])
+    others += [second.to_sparse(), second.clone().requires_grad_(), second.numpy(), None]
+    assert not any(matches(first, other) for other in others)
