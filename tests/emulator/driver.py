@@ -100,7 +100,7 @@ class Driver:
         def call(*arguments: Any) -> int:
             try:
                 return method(*arguments) or 0
-            except Exception as error:  # it can't cross the launcher, so it becomes the driver's message
+            except BaseException as error:  # none can cross the launcher, not even a timeout
                 self._last_error.value = str(error).encode()[: len(self._last_error) - 1]
                 if len(str(error)) > 400:
                     print(error)  # more than the launcher keeps

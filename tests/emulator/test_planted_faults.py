@@ -11,8 +11,7 @@ from tests.ops.judge import assert_exact
 
 pytestmark = pytest.mark.emulated
 
-STAGED, STAGED_LOOP = "kernels/staged.h", "kernels/staged_mainloop.h"
-STREAM, STREAM_LOOP = "kernels/stream.h", "kernels/stream_mainloop.h"
+STAGED_LOOP, STREAM = "kernels/staged_mainloop.h", "kernels/stream.h"
 BARRIER = "sync_block();"
 FAULTS = {
     "nvidias_operand_layout": (
@@ -21,7 +20,7 @@ FAULTS = {
     ),
     "transposed_sums": (Mainloop.STREAM, Edit(STREAM, "mma_sum_row(", "mma_sum_token(")),
     "no_barrier_before_overwriting": (Mainloop.STAGED, Edit(STAGED_LOOP, BARRIER, "", 0)),
-    "no_barrier_before_reading": (Mainloop.STREAM, Edit(STREAM_LOOP, BARRIER, "", -1)),
+    "no_barrier_before_reading": (Mainloop.STREAM, Edit(STREAM, BARRIER, "", -1)),
 }
 
 
