@@ -7,6 +7,19 @@ namespace itfs {
 
 ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// True in one lane. Unlike a test of the lane's index, it tells the compiler that the lane is alone.
+ITFS_DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// As pick_bytes(), but a nibble of 8 or more fills its byte with the sign of the byte that it picks.
+ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // ---- Clusters
 
 ITFS_DEVICE int cluster_rank() {
@@ -51,7 +64,7 @@ ITFS_DEVICE void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// Arrives, if `condition` holds and without a branch, at an address_in_block().
+// Arrives, if `condition` holds and without a branch, at a shared_address() or an address_in_block().
 ITFS_DEVICE void arrive_at(bool condition, u32 address) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(int(condition)),
                "r"(address)
@@ -150,23 +163,24 @@ ITFS_DEVICE void prefetch_box(const TensorMap& map, Box box) {
                "r"(box.row), "r"(box.group));
 }
 
-ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-               "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
-               : "memory");
+// For two blocks, it delivers the box to the same place in both of a pair.
+template <int kBlocks> ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+                 "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3)),
+                 "l"(policy)
+                 : "memory");
+  }
 }
 
-// Delivers the box to the same place in both blocks of a pair.
-ITFS_DEVICE void load_box_for_pair(u32 to, const TensorMap& map, Box box, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-               "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3))
-               : "memory");
-}
-
-// Makes this thread's writes to shared memory visible to the copy engine.
-ITFS_DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+ITFS_DEVICE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 ITFS_DEVICE void store_box(const TensorMap& map, Box box, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),

@@ -80,6 +80,7 @@ struct Input {
   Scales scales;             // floats: present for 8-bit rows that have scales
   Array smooth;              // [groups, k], multiplied in as rows are read
   const float* fixed_scale;  // if set, the smoothed rows are quantised with it
+  bool is_widened;           // the rows are what widen_unit() gives, with their scales
 };
 
 // Which rows belong to which group of weights.
@@ -177,11 +178,6 @@ struct Prepare {
   float* out_scales;  // [rows, k / 128]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
   const int* live_rows;  // if set, the rows from this one on hold nothing
-
-  // Block scales in bf16, copied to floats for a mainloop that can only copy them.
-  const u16* narrow_scales[2];
-  float* wide_scales[2];
-  int scale_counts[2];
 };
 
 // ---- Summing a token's slots.

@@ -87,14 +87,6 @@ ITFS_DEVICE void prepare(const Prepare& p) {
   } else {
     rewrite_input(p, u32(block_x() - p.route_blocks) * (kPrepareThreads / kLanes) + warp_index());
   }
-#pragma unroll
-  for (int which = 0; kQuantized && which < 2; ++which) {
-#pragma unroll 1
-    for (i64 i = block_x() * i64(kPrepareThreads) + thread_index(); i < p.scale_counts[which];
-         i += grid_x() * i64(kPrepareThreads)) {
-      p.wide_scales[which][i] = decode(kBf16, p.narrow_scales[which][i]);
-    }
-  }
 }
 
 }  // namespace itfs

@@ -164,7 +164,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   ITFS_DEVICE Input input() const {
     const Input& x = mm_.x;
     if (kRole == kGemm) return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
-    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride};
+    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride, 0, kRows > 8 ? x.scales : Scales{}};
     return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
   }
 
@@ -207,7 +207,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     for (; rows.first() < mm_.k; rows.next_chunk()) {
       if (rows.first()) sync_block();
       if (kIsDown || rows.first()) copy_rows(rows, group, first);
-      if (kRole != kGemm) rows.convert(input(), group);
+      if (kRole != kGemm && !(kRows > 8 && mm_.x.is_widened)) rows.convert(input(), group);
       sync_block();
       loop.run(rows);
     }

@@ -1,30 +1,27 @@
 // Hopper's kernel for many rows an expert: persistent, warp-specialised, TMA and wgmma.
 #pragma once
 #include "tile_consumer.h"
-#include "tile_producer.h"
+#include "tile_loader.h"
+#include "tile_scheduler.h"
 
 namespace itfs {
 
 template <class Block> ITFS_DEVICE void set_up(const Block& block) {
   TileControl& control = block.control;
-  const int thread = thread_index(), copy_threads = block.threads_copy() ? kCopyThreads : 0;
+  const int thread = thread_index();
   if (thread < kTileMaxStages) {
-    init(control.full[thread], 1 + copy_threads);
+    init(control.full[thread], 1 + Block::kGathers * kCopyThreads + block.has_scales());
     init(control.empty[thread], kConsumerWarps << (block.p.pairing != kAlone));
     init(control.summed[thread], 1);
   }
   if (thread < kTileSlots) {
     init(control.placed[thread], kLanes);
     init(control.filled[thread], kLanes);
-    init(control.freed[thread], kConsumerWarps + 1 + copy_threads / kLanes);
+    init(control.freed[thread], kConsumerWarps + 1 + block.threads_copy() * kCopyThreads / kLanes);
   }
   if (thread == 0) init(control.wants_tile, 1);
-  // The copy engine's thread has the others' set-up time to spare.
-  if (thread == kLanes) {
-    if (!Block::kGathers) prefetch_map(block.p.x);
-    prefetch_map(block.p.w);
-    if (block.has_one_row_tile()) prefetch_weights(block);
-  }
+  if (thread == kLanes) prefetch_map(block.p.w);
+  if (thread == 3 * kLanes && !Block::kGathers) prefetch_map(block.p.x);
   if (thread == 2 * kLanes) prefetch_map(block.p.out);
   // A scale that the call doesn't have is never copied, and stays 1.
   if (kQuantized && thread < sizeof(control.scales) / sizeof(Unit)) {
@@ -44,7 +41,9 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<56>();
-    produce(block);
+    if (warp == 0) schedule(block);
+    if (warp == 1 && is_elected()) drive_copy_engine(block);
+    if (warp > 1 && block.threads_copy()) copy_by_threads(block, warp - 2);
   } else {
     grow_registers<224>();
     TileConsumer<decltype(block)>(block, warp - 4).run();

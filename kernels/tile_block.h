@@ -19,7 +19,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   static constexpr bool kIsDown = !kIsGemm && kEnding == kPlain;
   static constexpr int kWidth = kConsumerWidth;  // weight rows of each consumer
   static constexpr int kColumns = consumer_columns(kEnding, kWidth);
-  static constexpr int kWeightBytes = 2 * kWidth * kTileStepBytes;
+  static constexpr int kWeightBytes = 2 * kWidth * kWeightStepBytes;
 
   const Tiled& p;
   TileControl& control;
@@ -29,7 +29,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   ITFS_DEVICE int k_bytes() const { return ITFS_FIXED_K; }
 #else
   ITFS_DEVICE int n() const { return p.mm.n; }
-  ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kWeights) / 8); }
+  ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kOperand) / 8); }
 #endif
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
   ITFS_DEVICE bool has_one_row_tile() const { return kIsGemm && p.one_row_tile; }
@@ -40,7 +40,8 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
 
   // The copy engine can't gather, so threads fetch the rows of an up projection; and all scales.
   static constexpr bool kGathers = kEnding != kPlain;
-  ITFS_DEVICE bool threads_copy() const { return kGathers || p.mm.x.scales.values.data; }
+  ITFS_DEVICE bool has_scales() const { return kQuantized && (!kIsGemm || p.mm.x.scales.values.data); }
+  ITFS_DEVICE bool threads_copy() const { return kGathers || has_scales(); }
 
   ITFS_DEVICE bool is_affine() const {
     if (kIsGemm) return p.mm.alpha || p.mm.host_alpha != 1;
@@ -58,6 +59,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
     return stage(p.stages) + (warp * p.store_buffers + index) * kStoreBufferBytes;
   }
   ITFS_DEVICE u8* inbox() const { return store_buffer(kConsumerWarps, 0); }
+  ITFS_DEVICE u8* widened(int consumer, int index) const { return inbox() + (2 * consumer + index) * kWidth * kTileStepBytes; }
 
   ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * 2 * kColumns; }
 

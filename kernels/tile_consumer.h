@@ -8,6 +8,20 @@ namespace itfs {
 template <Dtype kDtype> struct PartOf { using Type = float; };
 template <> struct PartOf<kInt8> { using Type = int; };
 
+// Sixteen int4 values as e4m3. A nibble picks its byte from one table of each sign.
+ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
+  Unit unit;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 word = words[i / 2], shift = i % 2 * 16;
+    const u32 positive = permute(0x44403800, 0x4e4c4a48, word >> shift);
+    const u32 negative = permute(0xcaccced0, 0xb8c0c4c8, (word ^ 0x88888888) >> shift);
+    const u32 is_negative = permute(word << 4, word, i % 2 ? 0xfbea : 0xd9c8);
+    unit.words[i] = positive | (negative & is_negative);
+  }
+  return unit;
+}
+
 template <class Block> class TileConsumer {
   static constexpr int kWidth = Block::kWidth, kSums = kWidth / 2;
   using Sums = float[kTileMaxBlocks][kSums];
@@ -38,7 +52,7 @@ template <class Block> class TileConsumer {
       if (kTileMaxBlocks > 2 && blocks == 3) multiply<kTileMaxBlocks>(sums);
       if (blocks == 2) multiply<2>(sums);
       if (blocks == 1) multiply<1>(sums);
-      if (blocks == 0) multiply<0>(sums);
+      if (blocks == 0 && !kWidensWeights) multiply<0>(sums);
 
       const int first_row = warp_ % 4 * 16;
       if (block_.split() > 1 && !sum_across_cluster(sums, ceil_div(rows - first_row, kTileBlockRows))) break;
@@ -56,7 +70,7 @@ template <class Block> class TileConsumer {
 
  private:
   template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
-    if constexpr (kQuantized && kBlocks > 0 && kWidth < 128) {
+    if constexpr (kQuantized && !kWidensWeights && kBlocks > 0 && kWidth < 128) {
       multiply_8_bit_by_twos<kBlocks>(sums);
     } else if constexpr (kQuantized) {
       multiply_8_bit<kBlocks>(sums, steps_);
@@ -87,11 +101,17 @@ template <class Block> class TileConsumer {
   // and added in FP32. Meanwhile the other warpgroup has the tensor core, so all else that a step
   // needs is done while its own multiplies run.
   template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums, int steps) {
-    typename PartOf<kWeights>::Type parts[kSums];
+    typename PartOf<kOperand>::Type parts[kSums];
     bool is_full = false;
+    if (kWidensWeights) widen_next(stages_);
+#pragma unroll(kBlocks == 2 && !kWidensWeights ? 4 : 1)
     for (int left = steps; left > 0; --left) {
       const int stage = stages_.index;
-      if (!is_full) wait(control_.full[stage], stages_.phase);
+      if constexpr (kWidensWeights) {
+        take_widened();
+      } else if (!is_full) {
+        wait(control_.full[stage], stages_.phase);
+      }
       if (kBlocks == 0) release(stage), next_stage();
       Factors factors;
 #pragma unroll
@@ -101,6 +121,7 @@ template <class Block> class TileConsumer {
         commit_multiplies();
         if (b == 0) factors = read_factors<kBlocks>(stage);
         if (b == kBlocks - 1) is_full = next_stage_is_full();
+        if (kWidensWeights && b == kBlocks - 1 && left > 1) widen_next(stages_);
         wait_for_multiplies<0>();
         if (b == kBlocks - 1) release(stage);
         promote(sums[b], parts, factors, b);
@@ -110,7 +131,7 @@ template <class Block> class TileConsumer {
 
   // Narrower tiles have the registers to start two multiplies at once: of two blocks, or of two steps.
   template <int kBlocks> ITFS_DEVICE void multiply_8_bit_by_twos(Sums& sums) {
-    typename PartOf<kWeights>::Type parts[2][kSums];
+    typename PartOf<kOperand>::Type parts[2][kSums];
     bool is_full = false;
     for (int left = steps_ * kBlocks / 2; left > 0; --left) {
       int stages[2];
@@ -134,6 +155,27 @@ template <class Block> class TileConsumer {
       promote(sums[kBlocks - 1], parts[1], factors[1], kBlocks - 1);
     }
     if (kBlocks == 1) multiply_8_bit<1>(sums, steps_ % 2);
+  }
+
+  // Widens this warpgroup's int4 weights of a stage, into the buffer that is not being multiplied.
+  ITFS_DEVICE void widen_next(const Ring& stage) const {
+    const int thread = u32(thread_index()) % 128, row = thread / 4;
+    const int first = 2 * (thread % 4 ^ row / 2 % 4);  // undoes the swizzle of 64-byte rows
+    const Unit* from = reinterpret_cast<const Unit*>(block_.stage(stage.index)) + warp_ / 4 * kWidth * 4 + thread;
+    Unit* to = reinterpret_cast<Unit*>(block_.widened(warp_ / 4, widened_ ^ 1)) + row * 8;
+    wait(control_.full[stage.index], stage.phase);
+#pragma unroll
+    for (int i = 0; i < kWidth / 32; ++i) {
+      const Unit packed = from[i * 128];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) to[i * 256 + ((first + half) ^ row % 8)] = int4_to_fp8(packed.words + 2 * half);
+    }
+  }
+
+  ITFS_DEVICE void take_widened() {
+    publish_shared_writes();
+    sync_warps(5 + warp_ / 4, 4);
+    widened_ ^= 1;
   }
 
   struct Factors {
@@ -170,11 +212,12 @@ template <class Block> class TileConsumer {
   }
 
   template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
-    const u32 w = stage_ + warp_ / 4 * (kWidth * kTileStepBytes / 16);
+    const u32 w = kWidensWeights ? operand_address(block_.widened(warp_ / 4, widened_))
+                                 : stage_ + warp_ / 4 * (kWidth * kTileStepBytes / 16);
     const u32 x = stage_ + (Block::kWeightBytes + row_block * kTileBlockBytes) / 16;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      wgmma<kWeights, kWidth>(sums, describe_operand(x + 2 * i), describe_operand(w + 2 * i), add || i > 0);
+      wgmma<kOperand, kWidth>(sums, describe_operand(x + 2 * i), describe_operand(w + 2 * i), add || i > 0);
     }
   }
 
@@ -218,6 +261,7 @@ template <class Block> class TileConsumer {
   const u32 first_stage_ = operand_address(block_.stage(0));
   u32 stage_ = first_stage_;
   Ring stages_;
+  int widened_ = 0;  // the buffer of widened weights that is being multiplied
   bool releases_;
   u32 empty_;
 };

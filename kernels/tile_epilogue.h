@@ -81,7 +81,7 @@ template <class Block> class TileEpilogue {
     float inverses[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float scale = scale_for(kWeights, largest[half]);
+      const float scale = scale_for(kOperand, largest[half]);
       const int own_row = row + lane / 4 + half * 8;
       inverses[half] = fast_reciprocal(scale);
       if (lane % 4 == 0 && column % kScaleBlock == 0 && column < mm.n && own_row < slot.tile.rows) {
@@ -113,7 +113,7 @@ template <class Block> class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kPassColumns / 4; ++i) {
         u8* to = buffer + place(lane / 4 + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + lane % 4 * 2;
-        *reinterpret_cast<u16*>(to) = pack_bytes<kWeights>(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<u16*>(to) = pack_bytes<kOperand>(values[2 * i], values[2 * i + 1]);
       }
     } else if (kQuantized ? block_.p.mm.out_dtype == kBf16 : kWeights == kBf16) {
       write_16_bit<kBf16>(buffer, values);
@@ -149,7 +149,7 @@ template <class Block> class TileEpilogue {
     constexpr int kUnits = kPassBytes / 16;
     const Matmul& mm = block_.p.mm;
     const int lane = lane_index();
-    publish_to_copy_engine();
+    publish_shared_writes();
     __syncwarp();
     if (live_rows == ~0u) {
       if (lane == 0) store_box(block_.p.out, box, shared_address(buffer));

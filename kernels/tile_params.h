@@ -14,7 +14,11 @@ constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
 constexpr int kTileMaxStages = 8;
 constexpr int kTileSlots = 3;
 constexpr int kStoreBufferBytes = 16 * 128;
-constexpr bool kHasTile = !kQuantized || kWeights == kFp8 || kWeights == kInt8;
+constexpr bool kHasTile = kWeights != kFp8fnuz;
+// What wgmma multiplies. It has no int4, so the consumers widen those weights in shared memory.
+constexpr Dtype kOperand = kWeights == kInt4 ? kFp8 : kWeights;
+constexpr bool kWidensWeights = kOperand != kWeights;
+constexpr int kWeightStepBytes = kTileStepBytes * bits_of(kWeights) / bits_of(kOperand);
 
 enum Ending : int { kPlain, kGated, kUngated };
 // What the two blocks of a cluster share, each loading half for both.
@@ -51,8 +55,12 @@ ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
 }
 
 // The weight rows of one copy. A gated consumer has 64 gate rows, then their 64 up rows.
-ITFS_SHARED_CODE int weight_box_rows(Ending ending, int width) { return consumer_columns(ending, width); }
-ITFS_SHARED_CODE int stage_bytes(int width, int blocks) { return 2 * width * kTileStepBytes + blocks * kTileBlockBytes; }
+ITFS_SHARED_CODE int weight_box_rows(Ending ending, int width, Pairing pairing) {
+  return ending == kGated ? width / 2 : pairing == kShareWeights ? width : 2 * width;
+}
+ITFS_SHARED_CODE int stage_bytes(int width, int blocks) { return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes; }
+// Each consumer widens into one of two buffers while it multiplies the other.
+ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
 
 // What one warp sends to the block that sums a split tile, and the room for all that a block gets.
 ITFS_SHARED_CODE int partial_bytes(int width, int blocks) { return blocks * 16 * width * 4; }
@@ -77,7 +85,7 @@ struct alignas(16) StageScales {
   float w[2][4];  // [consumer][32 rows]
 };
 
-// Shared memory is this, then the stages, the store buffers and the inbox.
+// Shared memory is this, then the stages, the store buffers, and the inbox or the widened weights.
 struct alignas(1024) TileControl {
   Slot slots[kTileSlots];
   StageScales scales[kTileMaxStages];

@@ -23,7 +23,8 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d", kStreamMaxPairs, pairs);
   // Summing by token saves a launch, but reads an expert again for each token that chose it.
   const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
-  const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data, 2);
+  const bool is_short = plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
+  const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data && is_short, 2);
   plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
   plan.stream[1] = plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
   return 0;
@@ -35,7 +36,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   const Load load = load_of(layer.routing);
   const bool can_tile = tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
   // Past these, streaming spends more on reading activations than it saves in launches.
-  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (!can_tile ? 32 : kQuantized ? 1 : 8);
+  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (!can_tile ? 32 : kQuantized ? 1 : 8) &&
+                        !(can_tile && kWidensWeights && a.tokens > 2);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
@@ -67,15 +69,6 @@ inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, 
   const Combine p = {layer.routing, row_of_pair, layer.scratch.parts, static_cast<u8*>(a.output), a.output_stride * 2,
                      Dtype(a.output_dtype), a.hidden};
   return gpu.launch(combine_kernel, overlapping(a.tokens, ceil_div(a.hidden / 8, kCombineThreads), kCombineThreads), &p, sizeof p);
-}
-
-inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
-  Layer& layer = plan.layer;
-  const bool by_token = plan.stream[1].role == kDownByToken;
-  if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
-  ITFS_TRY(launch_stream(gpu, layer.up, layer.routing, plan.stream[0]));
-  ITFS_TRY(launch_stream(gpu, layer.down, layer.routing, plan.stream[1]));
-  return by_token ? 0 : launch_combine(gpu, a, layer, nullptr);
 }
 
 // Points both matmuls at rows sorted by expert, and gives the step that sorts them.
@@ -113,20 +106,13 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Prepare prepare = sort_rows(layer);
   // An input row for each pair fits only where down will write, so down can't start early then.
   TileLinks links = {s.tile_counters, prepare.rows_are_pairs ? 0 : a.experts / 2};
-  if (up.x.dtype != kWeights || up.x.smooth.data) {
-    rewrite_input(prepare, up, kWeights, prepare.rows_are_pairs ? s.parts : s.input);
+  if (up.x.dtype != kOperand || up.x.smooth.data) {
+    rewrite_input(prepare, up, kOperand, prepare.rows_are_pairs ? s.parts : s.input);
   }
   if (kQuantized) {
-    up.out_dtype = kWeights, up.out_stride = up.n;
+    up.out_dtype = kOperand, up.out_stride = up.n;
     up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
-    down.x = {up.out, kWeights, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
-  }
-  for (int i = 0; i < 2; ++i) {
-    Array& scales = (i ? down : up).block_scales.values;
-    prepare.scale_counts[i] = count_narrow_scales(a, i);
-    prepare.narrow_scales[i] = static_cast<const u16*>(scales.data);
-    prepare.wide_scales[i] = s.wide_scales[i];
-    if (prepare.scale_counts[i]) scales = {s.wide_scales[i], kFp32};
+    down.x = {up.out, kOperand, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
   }
   ITFS_TRY(launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile(gpu, up, plan.tile[0], links));
@@ -135,7 +121,7 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
 }
 
 // Like rewrite_input(), but every dtype takes two bytes an element, so that `to` may be the input.
-inline void rewrite_for_staged(Prepare& p, Matmul& mm, StagedMode mode, u8* to, float* scales) {
+inline void rewrite_wide(Prepare& p, Matmul& mm, StagedMode mode, u8* to, float* scales) {
   const Dtype narrow = kWeights == kInt8 ? kInt8 : kNativeFp8;
   rewrite_input(p, mm, !kQuantized ? kWeights : mode == kBytes ? narrow : kFp16, to);
   p.spread = mode == kBytes;
@@ -149,16 +135,36 @@ inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   const Scratch& s = layer.scratch;
   Prepare input = sort_rows(layer), inner = {};
   const bool is_operand = up.x.dtype == kWeights && (!kQuantized || plan.staged[0] == kBytes);
-  if (!is_operand || up.x.smooth.data) rewrite_for_staged(input, up, plan.staged[0], s.parts, s.row_scales);
+  if (!is_operand || up.x.smooth.data) rewrite_wide(input, up, plan.staged[0], s.parts, s.row_scales);
   ITFS_TRY(launch_prepare(gpu, input));
   ITFS_TRY(launch_staged(gpu, up, plan.staged[0], input.spread));
   if (kQuantized) {
     inner.routing.tokens = down.groups.rows, inner.live_rows = s.offsets + a.experts;
-    rewrite_for_staged(inner, down, plan.staged[1], s.inner, s.row_scales);
+    rewrite_wide(inner, down, plan.staged[1], s.inner, s.row_scales);
     ITFS_TRY(launch_prepare(gpu, inner));
   }
   ITFS_TRY(launch_staged(gpu, down, plan.staged[1], inner.spread));
   return launch_combine(gpu, a, layer, s.row_of_pair);
+}
+
+inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
+  Layer& layer = plan.layer;
+  const Scratch& s = layer.scratch;
+  const bool by_token = plan.stream[1].role == kDownByToken;
+  if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
+  for (int i = 0; i < 2; ++i) {
+    Matmul& mm = i ? layer.down : layer.up;
+    // With many rows, every block would spend long on converting the same ones.
+    if (kQuantized && plan.stream[i].rows > 8 && !mm.x.smooth.data) {
+      Prepare widen = {};
+      widen.routing.tokens = i ? mm.groups.rows : a.tokens;
+      rewrite_wide(widen, mm, kWidened, i ? s.inner : s.parts, s.row_scales);
+      mm.x.is_widened = true;
+      ITFS_TRY(launch_prepare(gpu, widen));
+    }
+    ITFS_TRY(launch_stream(gpu, mm, layer.routing, plan.stream[i]));
+  }
+  return by_token ? 0 : launch_combine(gpu, a, layer, nullptr);
 }
 
 inline int run(const itfs_moe_args& a) {

@@ -10,22 +10,10 @@ struct Scratch {
   u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
   u8* input;  // each token's quantised input and its scales, for the tile mainloop
   int *offsets, *tile_counters, *source_rows, *row_of_pair;
-  float *row_weights, *wide_scales[2];
+  float* row_weights;
   float* row_scales;  // of the rows that the staged mainloop is reading
   i64 bytes;
 };
-
-inline i64 count_scales(int experts, int rows, int columns, int block_rows, int block_columns) {
-  return experts * i64(block_rows ? ceil_div(rows, block_rows) : 1) * (block_columns ? ceil_div(columns, block_columns) : 1);
-}
-
-// How many of a matmul's scales the tile mainloop needs as floats, and doesn't get so.
-inline int count_narrow_scales(const itfs_moe_args& a, int which) {
-  if (!kQuantized || (which ? a.fc2_scale_dtype : a.fc1_scale_dtype) != kBf16) return 0;
-  if ((which ? a.fc2_block_columns : a.fc1_block_columns) != kScaleBlock) return 0;
-  return which ? count_scales(a.experts, a.hidden, a.inter, a.fc2_block_rows, kScaleBlock)
-               : count_scales(a.experts, a.inter << bool(a.gated), a.hidden, a.fc1_block_rows, kScaleBlock);
-}
 
 inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   const i64 pairs = i64(a.tokens) * a.topk;
@@ -46,8 +34,6 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.row_of_pair, pairs);
   take(s.row_weights, pairs);
   take(s.row_scales, kQuantized ? pairs * ceil_div(greater(a.hidden, a.inter), kScaleBlock) : 0);
-  take(s.wide_scales[0], count_narrow_scales(a, 0));
-  take(s.wide_scales[1], count_narrow_scales(a, 1));
   s.bytes = next - round_up(base, 256) + 256;
   return s;
 }
@@ -74,7 +60,7 @@ inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, boo
   mm.block_scales.values.dtype = kFp32;
   Scales& used = block_columns ? mm.block_scales : mm.channel_scales;
   if (scales.data) used.values = scales;
-  used.group_stride = count_scales(1, n << gated, k, block_rows, block_columns);
+  used.group_stride = (block_rows ? ceil_div(n << gated, block_rows) : 1) * columns;
   if (block_rows) used.row_stride = columns, used.row_shift = __builtin_ctz(block_rows);
   if (block_columns) used.column_stride = 1, used.column_shift = __builtin_ctz(block_columns);
   mm.host_alpha = 1;

@@ -22,7 +22,7 @@ struct TileLinks {
 };
 
 inline Ending ending_of(const Matmul& mm) { return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated; }
-inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kWeights)) / 8, kTileStepBytes); }
+inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kOperand)) / 8, kTileStepBytes); }
 
 // wgmma needs both operands in one dtype, and a scale that holds for a whole step and 32 rows.
 inline bool tile_can_multiply(const Matmul& mm) {
@@ -48,7 +48,7 @@ inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, i
 }
 
 inline int fixed_bytes(const TilePlan& plan) {
-  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes + inbox_bytes(plan.width, plan.blocks, plan.split);
+  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes + inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
 }
 
 inline int stages_that_fit(const TilePlan& plan) {
@@ -102,22 +102,30 @@ inline bool has_one_row_tile(const Matmul& mm, const TilePlan& plan, int process
          (plan.split > 1 || column_tiles(mm, plan) * cluster_size(plan) <= processors);
 }
 
+// Two SMs share a port to L2, which can't feed both at full rate unless they share what it brings.
+inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
+  const int tile_rows = plan.blocks * kTileBlockRows;
+  if (plan.split > 1 || load.rows <= tile_rows || processors < 2) return kAlone;
+  const bool pairs_fill = load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
+  return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
+}
+
 inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
   plan = {ending_of(mm)};
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
-  plan.pairing = Pairing(knobs.choose(kAlone, 3));
-  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "a split tile can't be paired");
+  plan.pairing = Pairing(knobs.choose(is_gemm ? preferred_pairing(mm, load, processors, plan) : kAlone, 3));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2 && !kWidensWeights), "this tile can't be paired");
   ITFS_REQUIRE(plan.pairing != kShareRows || plan.ending == kPlain, "gathered rows can't be shared");
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous, "contiguous tiles can't share weights");
   plan.dynamic = !is_gemm && plan.pairing == kAlone;
 
   // Weights that leave L2 first spare the activations, unless much else passes through and evicts them unread.
-  const i64 row_traffic = i64(load.groups) * load.rows * (2 * mm.n + mm.k * bits_of(kWeights) / 8);
+  const i64 row_traffic = i64(load.groups) * load.rows * (2 * mm.n + mm.k * bits_of(kOperand) / 8);
   const int cache = knobs.choose(is_gemm && load.rows <= 128 ? 1 : row_traffic < 12 << 20 ? 3 : load.rows > 96 && kQuantized ? 0 : 2, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
-  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(1, {1, 2, 4}) : 1;
+  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(plan.pairing == kShareWeights && plan.width == 128 && kQuantized ? 4 : 1, {1, 2, 4}) : 1;
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
   plan.one_row_tile = has_one_row_tile(mm, plan, processors);
@@ -156,11 +164,11 @@ inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_r
 
 inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const Matmul& mm = p.mm;
-  const i64 k_bytes = mm.k * i64(bits_of(kWeights)) / 8;
+  const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
-  const Extent plain = {mm.w, k_bytes, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
+  const Extent plain = {mm.w, mm.k * i64(bits_of(kWeights)) / 8, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
   const Extent prepared = {mm.w, kTileStepBytes, mm.n, steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kTileStepBytes, weight_box_rows(plan.ending, plan.width), plan.fetch_256));
+  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kWeightStepBytes, weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
   if (plan.ending == kPlain) {
     ITFS_TRY(encode(p.x, {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, p.x_box_rows, plan.fetch_256));
   }

@@ -1,0 +1,128 @@
+// The tile kernel's scheduler warp. It runs ahead of the others, so that none of them waits for a
+// load that depends on another.
+#pragma once
+#include "rows.h"
+#include "tile_block.h"
+
+namespace itfs {
+
+template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, Tile& tile) {
+  if (block.p.pairing == kShareRows) tile.column = 2 * tile.column + cluster_rank();
+  if (block.p.pairing != kShareWeights) return;
+  const int half = ceil_div(tile.rows, 2 * kTileBlockRows) * kTileBlockRows;
+  tile.first_row += cluster_rank() * half;
+  tile.rows = cluster_rank() ? greater(tile.rows - half, 0) : lesser(tile.rows, half);
+}
+
+// This block's only tile, when a GEMM is so short that it has one for each cluster.
+template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
+  Tile tile = {0, 0, 0, block.p.mm.groups.rows, cluster_index()};
+  take_share_of_pair(block, tile);
+  return tile;
+}
+
+// Copies a value for each of a tile's weight rows into the slot's table, at `place`.
+template <class Block>
+ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from, int first,
+                             int row_stride, float absent) {
+  constexpr int kEach = 2 * Block::kWidth / kLanes;
+  const int lane = lane_index();
+  float* const to = &slot.affine[lane / 2][place + lane % 2];
+  if (kIsGemm || !from.data) {
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = absent;
+    return;
+  }
+  u32 bits[kEach];
+  const int last_row = (block.n() << (Block::kEnding == kGated)) - 1;
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) {
+    bits[j] = load_bits(from, first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride);
+  }
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
+}
+
+// Fetches what the end of a tile needs.
+template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
+  const Matmul& mm = block.p.mm;
+  const int lane = lane_index(), n = block.n();
+#pragma unroll 1
+  for (int row = lane; !kIsGemm && Block::kEnding == kPlain && row < tile.rows; row += kLanes) {
+    copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
+  }
+  if (block.is_affine()) {
+    const Scales& scales = mm.channel_scales;
+    const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
+    fill_affine(block, tile, slot, 0, kQuantized ? scales.values : Array{}, tile.group * scales.group_stride,
+                scales.row_stride, alpha);
+    fill_affine(block, tile, slot, 2, mm.bias, tile.group * (n << (Block::kEnding == kGated)), 1, 0);
+  }
+#pragma unroll 1
+  for (int i = lane; block.has_column_factors() && i < 2 * Block::kColumns; i += kLanes) {
+    const int column = block.first_column(tile) + i;
+    slot.factors[i] = column >= n ? 0 : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column) : 1;
+  }
+  wait_for_copies();
+}
+
+// The down projection reads the up projection's rows. It need not wait for that kernel to end,
+// if they are among the first. Returns the groups that are now known to be ready.
+ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
+  if (tile.group >= 0 && tile.group < p.early_groups && __all_sync(~0u, has_reached(p.past_early, p.early_arrivals))) {
+    return p.early_groups;
+  }
+  wait_for_previous_kernel();
+  return kMaxExperts;
+}
+
+// The warps that wait for this one's tiles thereby wait for the previous kernel. But an only tile is
+// placed at once, and each warp that reads memory waits for itself.
+template <class Block> ITFS_DEVICE void schedule(const Block& block) {
+  const Tiled& p = block.p;
+  TileControl& control = block.control;
+  const int lane = lane_index(), clusters = cluster_count();
+  const int column_tiles = ceil_div(block.n(), 2 * Block::kColumns << (p.pairing == kShareRows));
+  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights), column_tiles);
+  int index = cluster_index(), ready_groups = 0;
+  if (!Block::kIsDown && !block.has_one_row_tile()) wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Ring ring;
+  for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
+    Tile tile;
+    bool found = ring.index == 0;
+    if (block.has_one_row_tile()) {
+      tile = only_tile(block);
+    } else {
+      while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
+      if (found) take_share_of_pair(block, tile);
+    }
+    if (!found) tile.group = -1, tile.rows = 0;
+    if (Block::kIsDown && u32(tile.group) >= u32(ready_groups)) ready_groups = wait_for_rows(p, tile);
+
+    int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
+#pragma unroll
+    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) sources[j] = source_row(p.mm, tile, j * kLanes + lane);
+    Slot& slot = control.slots[ring.index];
+    wait(control.freed[ring.index], ring.phase ^ 1);
+#pragma unroll
+    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) slot.sources[j * kLanes + lane] = sources[j];
+    if (lane == 0) slot.tile = tile;
+    arrive(control.placed[ring.index]);
+    if (!found) return;
+    if (block.has_one_row_tile()) wait_for_previous_kernel();
+    fill_slot(block, tile, slot);
+    arrive(control.filled[ring.index]);
+
+    if (!kIsGemm && p.counter) {
+      // Claimed late, so that the last tiles go to the blocks that are really free.
+      wait(control.wants_tile, phase);
+      index = clusters + read_lane(lane == 0 ? atomicAdd(p.counter, 1) : 0, 0);
+    } else {
+      index += clusters;
+    }
+  }
+}
+
+}  // namespace itfs
