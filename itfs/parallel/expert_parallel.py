@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from itfs.limits import MAX_EXPERTS, MAX_TOKENS
 from itfs.ops import calls, checks, moe_checks, routing, sorting, weights
 from itfs.ops.moe import asm_moe, moe_workspace_size
 from itfs.parallel.agreement import FixedCapacity, Handshake
@@ -44,10 +45,10 @@ class ExpertParallel:
             raise ValueError(f"dispatch must be {checks.one_of(DISPATCHES)}, got {dispatch!r}.")
         for name, limit in (("max_tokens", max_tokens), ("chunk_tokens", chunk_tokens)):
             if limit is not None:
-                checks.size(name, limit, 1, routing.MAX_TOKENS)
+                checks.size(name, limit, 1, MAX_TOKENS)
         self._collectives = Collectives(group)
         ranks = self._collectives.ranks
-        checks.size("num_experts", num_experts, 1, ranks * moe_checks.MAX_EXPERTS)
+        checks.size("num_experts", num_experts, 1, ranks * MAX_EXPERTS)
 
         share, extra = divmod(num_experts, ranks)
         starts = [rank * share + min(rank, extra) for rank in range(ranks + 1)]
