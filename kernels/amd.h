@@ -62,6 +62,13 @@ template <int kWords> ITFS_DEVICE void load_streaming(u32* words, const u8* from
   for (int i = 0; i < kWords; ++i) words[i] = loaded[i];
 }
 
+ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
+  using Words = u32 __attribute__((ext_vector_type(4)));
+  *static_cast<Words*>(to) = live ? *static_cast<const Words*>(from) : Words{};
+}
+
+ITFS_DEVICE void copy_float(float* to, const float* from) { *to = *from; }
+ITFS_DEVICE void wait_for_copies() {}
 ITFS_DEVICE void prefetch(const u8*, int) {}
 
 // ---- Numbers

@@ -5,8 +5,6 @@
 
 namespace itfs {
 
-ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // True in one lane. Unlike a test of the lane's index, it tells the compiler that the lane is alone.
 ITFS_DEVICE bool is_elected() {
   int elected;
@@ -112,20 +110,9 @@ ITFS_DEVICE void sync_warps(int number, int warps) {
 
 // ---- Copies by threads
 
-// Writes zeros when not `live`.
-ITFS_DEVICE void copy_16_bytes(u32 to, const void* from, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0));
-}
-
-ITFS_DEVICE void copy_float(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
-
-ITFS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Writes four floats to another block of the cluster, and counts them on its barrier. Neighbours are
 // swapped: in order, they would be tied to the register banks of the products that are added to them.

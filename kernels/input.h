@@ -23,11 +23,10 @@ ITFS_DEVICE ScaledUnit fetch_unit(const Input& x, int group, int row, int column
     u32 words[2];
   };
   const u8* start = x.data + group * x.group_stride + row * x.stride;
-  const float* scales = static_cast<const float*>(x.scales.values.data);
-  const float scale = kQuantized && scales ? scales[scale_index(x.scales, group, row, column)] : 1;
-  if (!kQuantized || x.dtype <= kFp16) return {reinterpret_cast<const Unit*>(start)[column >> 3], scale};
+  if (!kQuantized || x.dtype <= kFp16) return {reinterpret_cast<const Unit*>(start)[column >> 3], 1};
   const Bytes bytes = reinterpret_cast<const Bytes*>(start)[column >> 3];
-  return {{{bytes.words[0], bytes.words[1]}}, scale};
+  const float* scales = static_cast<const float*>(x.scales.values.data);
+  return {{{bytes.words[0], bytes.words[1]}}, scales ? scales[scale_index(x.scales, group, row, column)] : 1};
 }
 
 ITFS_DEVICE void smooth(const Array& factors, int index, float (&values)[8]) {

@@ -80,7 +80,6 @@ struct Input {
   Scales scales;             // floats: present for 8-bit rows that have scales
   Array smooth;              // [groups, k], multiplied in as rows are read
   const float* fixed_scale;  // if set, the smoothed rows are quantised with it
-  bool is_widened;           // the rows are what widen_unit() gives, with their scales
 };
 
 // Which rows belong to which group of weights.
@@ -143,9 +142,12 @@ enum StreamRole : int {
 #ifdef ITFS_WEIGHTS
 // What a warp loads of each row at a time: as much as the registers hold beside the sums of `rows` rows.
 ITFS_SHARED_CODE int stream_batch_bytes(int rows, bool fine) {
-  return greater(fine ? 0 : rows > 8 ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
+  return greater(fine ? 0 : rows > 8 || kWeights == kInt4 ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
 }
 #endif
+
+// With many rows every block would spend long on converting the same ones, so a step before does it.
+ITFS_SHARED_CODE bool takes_ready_rows(int rows) { return rows > 8; }
 
 struct Stream {
   Matmul mm;
@@ -154,6 +156,7 @@ struct Stream {
   int split_shift;                    // 1 << split_shift warps divide K between them
   int warp_shift, block_shift;        // log2 of the output columns of a warp (16 or 32) and of a block
   int prefetch_from, prefetch_bytes;  // the part of each row of weights that is sent ahead to L2
+  bool rows_are_pairs;                // the up projection's x has a row for each pair
 };
 
 // ---- Sorting pairs by expert, and quantising the input, for the many-row mainloops.

@@ -17,13 +17,14 @@ struct StreamShared {
   float row_weights[kStreamMaxRows];
   int slot_groups[kStreamWarps];
   int count;
-  u16 pairs[kStreamMaxPairs], tokens[kStreamMaxPairs];
+  u16 pairs[kStreamMaxPairs], sources[kStreamMaxPairs];
 };
 
 template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
   // One row, which is known before the routing is: the shortest path, for a batch of one token.
   static constexpr bool kAlone = kRows == 1;
+  static constexpr bool kRowsAreReady = kRole != kGemm && takes_ready_rows(kRows);
   using Loop = StreamLoop<kRows, kFine>;
   using Rows = typename Loop::Rows;
 
@@ -50,7 +51,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
 
   ITFS_DEVICE void run_alone() {
     Loop loop(p_, work_);
-    Rows rows(shared_.staged, 1, mm_.k);
+    Rows rows(shared_.staged, 1, mm_.k, p_.split_shift);
     begin();
     const i64 id = kRole == kUp ? id_of_pair(p_.routing, block_y()) : 0;
     copy_rows(rows, block_y(), 0);
@@ -70,7 +71,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     if (kIsDown && count == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
     for (int first = 0; first < count; first += kRows) {
       Loop loop(p_, work_);
-      Rows rows(shared_.staged, lesser(count - first, kRows), mm_.k);
+      Rows rows(shared_.staged, lesser(count - first, kRows), mm_.k, p_.split_shift);
       // Loads return in order, so the rows would otherwise wait behind a whole batch of weights.
       if (!kIsDown) copy_rows(rows, group, first);
       multiply(loop, rows, group, first);
@@ -124,7 +125,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
       if (!hit) continue;
       const int place = add_shared(&shared_.count, pair < own ? kNotFirst + 1 : 1) % kNotFirst;
       shared_.pairs[place] = pair;
-      if (kRole == kUp) shared_.tokens[place] = token_of_pair(routing, pair);
+      if (kRole == kUp) shared_.sources[place] = p_.rows_are_pairs ? pair : token_of_pair(routing, pair);
     }
     sync_block();
     return shared_.count < kNotFirst ? shared_.count : 0;
@@ -164,15 +165,20 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   ITFS_DEVICE Input input() const {
     const Input& x = mm_.x;
     if (kRole == kGemm) return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
-    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride, 0, kRows > 8 ? x.scales : Scales{}};
+    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride};
     return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
   }
 
   ITFS_DEVICE void copy_rows(Rows& rows, int group, int first) const {
-    rows.copy(input(), group, [&](int i) -> int {
+    const auto source = [&](int i) -> int {
       if (kRole != kUp) return result_row(first + i);
-      return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.tokens[first + i];
-    });
+      return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.sources[first + i];
+    };
+    if constexpr (kRowsAreReady) {
+      rows.copy_ready(mm_.x, source);
+    } else {
+      rows.copy(input(), group, source);
+    }
   }
 
   ITFS_DEVICE void multiply(Loop& loop, Rows& rows, int group, int first) {
@@ -194,7 +200,7 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     }
     if constexpr (kRole == kUp) {
       if (mm_.out_smooth.data && own_column() < mm_.n) factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
-      if (mm_.x.smooth.data && thread == 0) {
+      if (!kRowsAreReady && mm_.x.smooth.data && thread == 0) {
         const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
         prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
       }
@@ -207,7 +213,8 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
     for (; rows.first() < mm_.k; rows.next_chunk()) {
       if (rows.first()) sync_block();
       if (kIsDown || rows.first()) copy_rows(rows, group, first);
-      if (kRole != kGemm && !(kRows > 8 && mm_.x.is_widened)) rows.convert(input(), group);
+      if (kRowsAreReady) wait_for_copies();
+      if (kRole != kGemm && !kRowsAreReady) rows.convert(input(), group);
       sync_block();
       loop.run(rows);
     }
@@ -290,5 +297,6 @@ template <StreamRole kRole, int kRows, bool kFine> ITFS_DEVICE void stream(const
 
 }  // namespace itfs
 
+// int4 halves a block's bytes but not its fixed costs, which a third block on the SM hides.
 #define ITFS_STREAM_KERNEL(name, role, rows, fine) \
-  ITFS_KERNEL(name, Stream, kStreamThreads, 2) { stream<role, rows, fine>(p); }
+  ITFS_KERNEL(name, Stream, kStreamThreads, kWeights == kInt4 && rows <= 8 ? 3 : 2) { stream<role, rows, fine>(p); }

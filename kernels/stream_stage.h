@@ -21,8 +21,8 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
   static constexpr int kStride = kStreamThreads / kBlockUnits;
 
  public:
-  ITFS_DEVICE Staging(StagedRows& staged, int rows, int k)
-      : staged_(staged), rows_(rows), k_(k), divider_(rows == 1 ? 65536 : int(65536 * fast_reciprocal(rows)) + 1) {}
+  ITFS_DEVICE Staging(StagedRows& staged, int rows, int k, int split_shift)
+      : staged_(staged), rows_(rows), k_(k), round_(kBatchSteps << split_shift), divider_(rows == 1 ? 65536 : int(65536 * fast_reciprocal(rows)) + 1) {}
 
   ITFS_DEVICE int rows() const { return rows_; }
   ITFS_DEVICE int first() const { return first_; }
@@ -33,7 +33,7 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
 
   // `source(i)` is the row of x that is staged row i. Columns past k become zeros.
   template <class Source> ITFS_DEVICE void copy(const Input& x, int group, Source source) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = kWeights == kInt4 ? 2 : 4;
 #pragma unroll 1
     for (int base = own_index(); base < count(); base += kAtOnce * kStride) {
       ScaledUnit raw[kAtOnce] = {};
@@ -44,6 +44,24 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) put(base + i * kStride, kIsGemm ? widen_unit(x, raw[i], 0) : raw[i]);
+    }
+  }
+
+  // Like copy(), for rows that need no conversion: a warp takes whole rows, all in flight at once.
+  template <class Source> ITFS_DEVICE void copy_ready(const Input& x, Source source) {
+    const int lane = lane_index(), units = steps() * kBlockUnits;
+#pragma unroll 1
+    for (int row = u32(thread_index()) / kLanes; row < rows_; row += kStreamWarps) {
+      const int from = source(row);
+      const Unit* start = reinterpret_cast<const Unit*>(x.data + from * x.stride) + first_ / 8;
+      Unit* to = staged_.units + row * pitch() + own_place() - own_unit();
+#pragma unroll 2
+      for (int unit = lane; unit < units; unit += kLanes) copy_16_bytes(to + unit, start + unit, unit * 8 < k_ - first_);
+#pragma unroll 1
+      for (int step = lane; kQuantized && step < steps(); step += kLanes) {
+        const int index = scale_index(x.scales, 0, from, lesser(first_ + step * kStep, k_ - 1));
+        copy_float(staged_.scales + step * rows_ + row, static_cast<const float*>(x.scales.values.data) + index);
+      }
     }
   }
 
@@ -67,14 +85,22 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
   ITFS_DEVICE int row_of(int index) const { return index - step_of(index) * rows_; }
   ITFS_DEVICE int column_of(int index) const { return first_ + step_of(index) * kStep + own_unit() * 8; }
 
-  ITFS_DEVICE int capacity() const { return step_of(kStagedSteps) & -kBatchSteps; }
+  // Whole rounds where one fits, so that no warp sits out the end of a chunk.
+  ITFS_DEVICE int capacity() const {
+    const int most = step_of(kStagedSteps);
+    return most & -(most < round_ ? kBatchSteps : round_);
+  }
   ITFS_DEVICE int steps() const { return lesser(capacity(), int(round_up(ceil_div(u32(k_ - first_), kStep), kBatchSteps))); }
   ITFS_DEVICE int count() const { return rows_ * steps(); }
   ITFS_DEVICE int pitch() const { return capacity() * kBlockUnits + StagedRows::kPad; }
 
+  static ITFS_DEVICE int own_place() {
+    const int piece = own_unit() / kPieceUnits;
+    return (piece / 4 * kPieceUnits + own_unit() % kPieceUnits) * 4 + piece % 4;
+  }
+
   ITFS_DEVICE Unit& place_of(int index) const {
-    const int piece = own_unit() / kPieceUnits, place = (piece / 4 * kPieceUnits + own_unit() % kPieceUnits) * 4 + piece % 4;
-    return staged_.units[row_of(index) * pitch() + step_of(index) * kBlockUnits + place];
+    return staged_.units[row_of(index) * pitch() + step_of(index) * kBlockUnits + own_place()];
   }
 
   ITFS_DEVICE void put(int index, const ScaledUnit& value) const {
@@ -85,6 +111,7 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
 
   StagedRows& staged_;
   const int rows_, k_;
+  const int round_;    // steps, in one batch of each warp
   const int divider_;  // i * divider_ >> 16 is i / rows_, for these small numbers
   int first_ = 0;
 };

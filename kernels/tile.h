@@ -6,28 +6,36 @@
 
 namespace itfs {
 
-template <class Block> ITFS_DEVICE void set_up(const Block& block) {
+// Barriers are made one at a time, slowly, so every warp makes a few.
+template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int warp) {
+  static_assert(kTileMaxStages == kTileThreads / kLanes);
   TileControl& control = block.control;
-  const int thread = thread_index();
-  if (thread < kTileMaxStages) {
-    init(control.full[thread], 1 + Block::kGathers * kCopyThreads + block.has_scales());
-    init(control.empty[thread], kConsumerWarps << (block.p.pairing != kAlone));
-    init(control.summed[thread], 1);
+  const int copy_warps = block.threads_copy() * kCopyThreads / kLanes, slot = warp - kConsumerWarps;
+  init(control.full[warp], 1 + (Block::kGathers ? kCopyThreads : block.has_scales() * kLanes));
+  init(control.empty[warp], kConsumerWarps << (block.p.pairing != kAlone));
+  if (slot < 0) {
+    init(control.summed[warp], 1);
+  } else if (slot < kTileSlots) {
+    init(control.placed[slot], kLanes);
+    init(control.filled[slot], kLanes);
+    init(control.freed[slot], kConsumerWarps + 1 + copy_warps);
+  } else {
+    init(control.wants_tile, 1);
   }
-  if (thread < kTileSlots) {
-    init(control.placed[thread], kLanes);
-    init(control.filled[thread], kLanes);
-    init(control.freed[thread], kConsumerWarps + 1 + block.threads_copy() * kCopyThreads / kLanes);
+  publish_barriers();
+}
+
+template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
+  if (is_elected()) {
+    if (warp < 3 - Block::kGathers) prefetch_map(block.p.maps[warp]);
+    make_barriers(block, warp);
   }
-  if (thread == 0) init(control.wants_tile, 1);
-  if (thread == kLanes) prefetch_map(block.p.w);
-  if (thread == 3 * kLanes && !Block::kGathers) prefetch_map(block.p.x);
-  if (thread == 2 * kLanes) prefetch_map(block.p.out);
   // A scale that the call doesn't have is never copied, and stays 1.
-  if (kQuantized && thread < sizeof(control.scales) / sizeof(Unit)) {
-    reinterpret_cast<Unit*>(control.scales)[thread] = {{as_bits(1), as_bits(1), as_bits(1), as_bits(1)}};
+#pragma unroll
+  for (u32 i = 0; kQuantized && i < sizeof(block.control.scales) / sizeof(Unit); i += kTileThreads) {
+    const u32 unit = i + thread_index(), one = as_bits(1);
+    if (unit * sizeof(Unit) < sizeof(block.control.scales)) reinterpret_cast<Unit*>(block.control.scales)[unit] = {{one, one, one, one}};
   }
-  if (thread < kLanes) publish_barriers();
   if (block.cluster_size() > 1) arrive_in_cluster();
   sync_block();
   // A split tile meets the other blocks only at its end, and waits for them there.
@@ -37,8 +45,8 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block) {
 template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
   extern __shared__ TileControl control[];
   const TileBlock<kEnding, kWidth> block{p, control[0]};
-  set_up(block);
   const int warp = warp_index();
+  set_up(block, warp);
   if (warp < 4) {
     shrink_registers<56>();
     if (warp == 0) schedule(block);

@@ -152,7 +152,7 @@ template <class Block> class TileEpilogue {
     publish_shared_writes();
     __syncwarp();
     if (live_rows == ~0u) {
-      if (lane == 0) store_box(block_.p.out, box, shared_address(buffer));
+      if (lane == 0) store_box(block_.p.maps[kMapOfOut], box, shared_address(buffer));
     } else {
       const int byte = box.byte + lane % kUnits * 16;
       u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;

@@ -27,7 +27,7 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   const int row = block.p.pairing == kShareWeights ? cluster_rank() * Block::kWidth : 0;
   const Tile tile = only_tile(block);
 #pragma unroll 1
-  for (int step = first; step < end; ++step) prefetch_box(block.p.w, weight_box(block, tile, step, row));
+  for (int step = first; step < end; ++step) prefetch_box(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
 }
 
 // A lone thread pays some forty cycles for each branch, so this loop has none but its own.
@@ -52,12 +52,12 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
 #pragma unroll
     for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
       const int row = (i + rank % kWeightShares) * kBoxRows;
-      load_box<kWeightShares>(stage + row * kWeightStepBytes, p.w, weight_box(block, tile, step, row), full, weight_policy);
+      load_box<kWeightShares>(stage + row * kWeightStepBytes, p.maps[kMapOfW], weight_box(block, tile, step, row), full, weight_policy);
     }
 #pragma unroll
     for (int i = 0; i < kRowBoxes; ++i) {
       const int row = (i * kRowShares + rank % kRowShares) * kTileBlockRows;
-      load_box<kRowShares>(stage + Block::kWeightBytes + row * kTileStepBytes, p.x,
+      load_box<kRowShares>(stage + Block::kWeightBytes + row * kTileStepBytes, p.maps[kMapOfX],
                            {step * kTileStepBytes, tile.first_row + row, tile.batch}, full, row_policy);
     }
   }
@@ -97,7 +97,7 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
 template <class Block> ITFS_DEVICE void gather_step(const Block& block, const Slot& slot, int rows, int step, int stage) {
   const Input& x = block.p.mm.x;
   const int thread = thread_index() % kCopyThreads, unit = thread % 8, byte = step * kTileStepBytes + unit * 16;
-  const u32 start = shared_address(block.stage(stage)) + Block::kWeightBytes;
+  u8* const start = block.stage(stage) + Block::kWeightBytes;
 #pragma unroll 2
   for (int row = thread / 8 * 4; row < round_up(rows, kTileBlockRows); row += 32) {
     const Unit sources = *reinterpret_cast<const Unit*>(slot.sources + row);
@@ -110,8 +110,7 @@ template <class Block> ITFS_DEVICE void gather_step(const Block& block, const Sl
   }
 }
 
-// One warp's copies of a tile's scales. They pass through registers, a step ahead: an asynchronous
-// copy would have every lane signal the barrier, and the tensor cores need all of shared memory's time.
+// One warp's copies of a tile's scales.
 class ScaleCopier {
   static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kLanes;
 
@@ -128,34 +127,27 @@ class ScaleCopier {
     w_index_ = has_weights ? scale_index(mm_.block_scales, tile.group, block.weight_row(tile, weights), 0) : -1;
   }
 
-  ITFS_DEVICE void fetch(int step) {
-    const float* x_scales = static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride;
+  ITFS_DEVICE void copy(int step, StageScales& to) const {
+    const int lane = lane_index();
+    const float* x = static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (x_index_[i] >= 0) x_[i] = x_scales[x_index_[i]];
+      if (x_index_[i] >= 0) copy_float(to.x + i * kLanes + lane, x + x_index_[i]);
     }
-    if (w_index_ >= 0) w_ = load_bits(w_scales(), w_index_ + step * mm_.block_scales.column_stride);
-  }
-
-  ITFS_DEVICE void deliver(StageScales& to, Barrier& full) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (x_index_[i] >= 0) to.x[i * kLanes + lane_index()] = x_[i];
+    if (w_index_ < 0) return;
+    const Array& w = mm_.block_scales.values;
+    const int index = w_index_ + step * mm_.block_scales.column_stride;
+    if (kIsGemm || w.dtype == kFp32) {
+      copy_float(&to.w[lane / 4][lane % 4], static_cast<const float*>(w.data) + index);
+    } else {
+      to.w[lane / 4][lane % 4] = load_float(w, index);
+      __threadfence_block();
     }
-    if (w_index_ >= 0) to.w[lane_index() / 4][lane_index() % 4] = decode(w_scales().dtype, w_);
-    __syncwarp();
-    arrive_at(lane_index() == 0, shared_address(&full));
   }
 
  private:
-  ITFS_DEVICE Array w_scales() const {
-    return {mm_.block_scales.values.data, !kIsGemm && mm_.block_scales.values.dtype == kBf16 ? kBf16 : kFp32};
-  }
-
   const Matmul& mm_;
   int x_index_[kRows], w_index_;  // -1: nothing to copy
-  float x_[kRows] = {};
-  u32 w_ = 0;
 };
 
 // Both warps gather in every step, and they take turns with the scales: `turn` is 0 when this warp is next.
@@ -166,20 +158,15 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block, int 
     const Tile tile = wait_for_tile(block, slots);
     if (tile.group < 0) break;
     const Slot& slot = control.slots[slots.index];
-    ScaleCopier scales(block, tile, slot);
-    if (kQuantized && first + turn < end) scales.fetch(first + turn);
+    const ScaleCopier scales(block, tile, slot);
 #pragma unroll 1
     for (int step = first; step < end; ++step, stages.advance(block.p.stages)) {
       const bool has_turn = kQuantized && (turn ^= 1);
-      if (Block::kGathers || has_turn) wait(control.empty[stages.index], stages.phase ^ 1);
-      if constexpr (Block::kGathers) {
-        gather_step(block, slot, tile.rows, step, stages.index);
-        arrive_after_copies(control.full[stages.index]);
-      }
-      if (has_turn) {
-        scales.deliver(control.scales[stages.index], control.full[stages.index]);
-        if (step + 2 < end) scales.fetch(step + 2);
-      }
+      if (!Block::kGathers && !has_turn) continue;
+      wait(control.empty[stages.index], stages.phase ^ 1);
+      if (has_turn) scales.copy(step, control.scales[stages.index]);
+      if constexpr (Block::kGathers) gather_step(block, slot, tile.rows, step, stages.index);
+      arrive_after_copies(control.full[stages.index]);
     }
     __syncwarp();
     if (lane_index() == 0) arrive(control.freed[slots.index]);

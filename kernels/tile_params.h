@@ -11,7 +11,7 @@ constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of
 constexpr int kTileMaxBlocks = kQuantized ? 2 : 3;
 constexpr int kTileStepBytes = 128;  // of K
 constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
-constexpr int kTileMaxStages = 8;
+constexpr int kTileMaxStages = 12;
 constexpr int kTileSlots = 3;
 constexpr int kStoreBufferBytes = 16 * 128;
 constexpr bool kHasTile = kWeights != kFp8fnuz;
@@ -24,12 +24,14 @@ enum Ending : int { kPlain, kGated, kUngated };
 // What the two blocks of a cluster share, each loading half for both.
 enum Pairing : int { kAlone, kShareRows, kShareWeights };
 
+enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX };
+
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
 struct Tiled {
-  TensorMap w, x, out;  // over [groups][rows][bytes]
+  TensorMap maps[3];  // over [groups][rows][bytes]
   Matmul mm;
   int* counter;  // hands out tiles; if null, they are dealt in turn
   int blocks;    // of rows, in a full tile
@@ -74,7 +76,7 @@ struct Barrier {
 
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
-  int sources[3 * kTileBlockRows];  // source_row() of each row
+  int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
   float affine[128][4];             // of two adjacent weight rows: their scales, then their biases
   float factors[256];               // plain: each row's routing weight; else each column's smooth scale
   Tile tile;
@@ -88,11 +90,13 @@ struct alignas(16) StageScales {
 // Shared memory is this, then the stages, the store buffers, and the inbox or the widened weights.
 struct alignas(1024) TileControl {
   Slot slots[kTileSlots];
-  StageScales scales[kTileMaxStages];
+  StageScales scales[kQuantized ? kTileMaxStages : 1];
   float largest[2][kConsumerWarps][16];
   Barrier full[kTileMaxStages], empty[kTileMaxStages];
   Barrier placed[kTileSlots], filled[kTileSlots], freed[kTileSlots];
   Barrier wants_tile, summed[kConsumerWarps];
 };
+
+static_assert(sizeof(TileControl) <= 19 * 1024, "four of the largest 8-bit stages must still fit");
 
 }  // namespace itfs

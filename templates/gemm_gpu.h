@@ -47,7 +47,7 @@ inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan
   const Load load = load_of(a);
   const bool can_stream = is_one_of(a.layout, kBatched, kMasked) && a.groups < 65536 && load.rows <= kStreamMaxPairs;
   const bool can_tile = tile_can_multiply(mm) && mm.x.dtype == kWeights;
-  const bool few_rows = can_stream && load.rows <= (can_tile ? 8 : 32);
+  const bool few_rows = can_stream && !can_tile && load.rows <= 32;
   plan.mainloop = knobs.mainloop(few_rows ? ITFS_MAINLOOP_STREAM : can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED);
 
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
@@ -76,7 +76,7 @@ inline int run(const itfs_gemm_args& a) {
   Knobs knobs(a.tactic);
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
-  if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream);
+  if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream, false);
   if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged, false);
   TileLinks none = {};
   return launch_tile(gpu, plan.mm, plan.tile, none);

@@ -36,8 +36,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   const Load load = load_of(layer.routing);
   const bool can_tile = tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
   // Past these, streaming spends more on reading activations than it saves in launches.
-  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (!can_tile ? 32 : kQuantized ? 1 : 8) &&
-                        !(can_tile && kWidensWeights && a.tokens > 2);
+  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : kQuantized ? 1 : 8;
+  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= most_rows;
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
@@ -154,15 +154,13 @@ inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
   for (int i = 0; i < 2; ++i) {
     Matmul& mm = i ? layer.down : layer.up;
-    // With many rows, every block would spend long on converting the same ones.
-    if (kQuantized && plan.stream[i].rows > 8 && !mm.x.smooth.data) {
-      Prepare widen = {};
-      widen.routing.tokens = i ? mm.groups.rows : a.tokens;
-      rewrite_wide(widen, mm, kWidened, i ? s.inner : s.parts, s.row_scales);
-      mm.x.is_widened = true;
-      ITFS_TRY(launch_prepare(gpu, widen));
+    Prepare ready = {layer.routing, 0, bool(mm.x.smooth.data)};
+    if (takes_ready_rows(plan.stream[i].rows) && (kQuantized || ready.rows_are_pairs)) {
+      if (i) ready.routing.tokens = mm.groups.rows;
+      rewrite_wide(ready, mm, kWidened, i ? s.inner : s.parts, s.row_scales);
+      ITFS_TRY(launch_prepare(gpu, ready));
     }
-    ITFS_TRY(launch_stream(gpu, mm, layer.routing, plan.stream[i]));
+    ITFS_TRY(launch_stream(gpu, mm, layer.routing, plan.stream[i], ready.out && ready.rows_are_pairs));
   }
   return by_token ? 0 : launch_combine(gpu, a, layer, nullptr);
 }

@@ -19,7 +19,7 @@ inline bool has_fine_scales(const Matmul& mm) {
 
 // A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
 inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
-  const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 3, routing.tokens);
+  const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 2, routing.tokens);
   return most <= 8 ? 8 : most <= 16 ? 16 : 24;
 }
 
@@ -69,12 +69,13 @@ inline Kernel& stream_kernel(const StreamPlan& plan, bool fine) {
   return kernels[plan.role][fine ? 3 : plan.rows == 1 ? 4 : plan.rows / 8 - 1];
 }
 
-inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan) {
+inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan, bool rows_are_pairs) {
   const bool by_token = plan.role == kDownByToken, fine = has_fine_scales(mm);
   const int pairs = routing.tokens * routing.topk;
   const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
   Stream p = {mm, routing, plan.rows == 1 || pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
               __builtin_ctz(block_columns)};
+  p.rows_are_pairs = rows_are_pairs;
   // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
   const int round = stream_batch_bytes(plan.rows, fine) << plan.split_shift;
   p.prefetch_from = plan.role == kGemm ? 0 : round;

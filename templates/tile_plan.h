@@ -120,17 +120,24 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous, "contiguous tiles can't share weights");
   plan.dynamic = !is_gemm && plan.pairing == kAlone;
 
-  // Weights that leave L2 first spare the activations, unless much else passes through and evicts them unread.
-  const i64 row_traffic = i64(load.groups) * load.rows * (2 * mm.n + mm.k * bits_of(kOperand) / 8);
-  const int cache = knobs.choose(is_gemm && load.rows <= 128 ? 1 : row_traffic < 12 << 20 ? 3 : load.rows > 96 && kQuantized ? 0 : 2, 4);
+  // Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
+  // Memory likes long reads, but they cost L2 time that many rows can't spare.
+  const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
+  const bool floods = !is_gemm && plan.ending == kPlain && 8 * load.rows > k_bytes;
+  const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
+  const int cache = knobs.choose(!floods + 2 * (!is_gemm && is_light), 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
-  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(plan.pairing == kShareWeights && plan.width == 128 && kQuantized ? 4 : 1, {1, 2, 4}) : 1;
+  // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
+  const bool ends_often = plan.pairing != kAlone && kQuantized && plan.width == 128 &&
+                          count_tiles(mm, load, plan.width, plan.blocks) > 3 * processors &&
+                          (plan.pairing == kShareWeights || steps_of(mm) <= 16);
+  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(ends_often ? 4 : 1, {1, 2, 4}) : 1;
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
   plan.one_row_tile = has_one_row_tile(mm, plan, processors);
   if (plan.one_row_tile) {
-    plan.stages = lesser(plan.stages, knobs.choose_among(8, {3, 4, 6, 8}));
+    plan.stages = lesser(plan.stages, knobs.choose_among(12, {3, 4, 6, 12}));
     plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
   }
   return 0;
@@ -168,12 +175,12 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
   const Extent plain = {mm.w, mm.k * i64(bits_of(kWeights)) / 8, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
   const Extent prepared = {mm.w, kTileStepBytes, mm.n, steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.w, mm.prepared ? prepared : plain, kWeightStepBytes, weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
+  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes, weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
   if (plan.ending == kPlain) {
-    ITFS_TRY(encode(p.x, {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, p.x_box_rows, plan.fetch_256));
+    ITFS_TRY(encode(p.maps[kMapOfX], {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, p.x_box_rows, plan.fetch_256));
   }
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
-  return encode(p.out, {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
+  return encode(p.maps[kMapOfOut], {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
                 store_bytes(plan.ending, plan.width), 16, false);
 }
 
@@ -188,7 +195,7 @@ inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLin
   const i64 most_tiles = i64(mm.groups.count) * ceil_div(mm.groups.rows, tile_rows) * column_tiles(mm, plan);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
   if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
-  Tiled p = {{}, {}, {}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
+  Tiled p = {{}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
              plan.store_buffers, plan.split, ceil_div(steps_of(mm), plan.split), plan.pairing,
              lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, plan.one_row_tile,
              plan.prefetch_steps, links.counters ? links.counters + 2 : nullptr, links.early_groups, links.early_arrivals};

@@ -76,6 +76,14 @@ template <int kWords> void load_streaming(u32* words, const u8* from) {
   memcpy(words, from, 4 * kWords);
 }
 
+inline void copy_16_bytes(void* to, const void* from, bool live) {
+  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % 16) emulator::fail("misaligned copy");
+  live ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
+}
+
+inline void copy_float(float* to, const float* from) { *to = *from; }
+inline void wait_for_copies() {}
+
 inline void prefetch(const u8* from, int bytes) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");
 }
