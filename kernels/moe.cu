@@ -12,16 +12,18 @@ using namespace itfs;
 ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 3) { prepare(p); }
 ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine(p); }
 
-ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, false)
-ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, false)
-ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, false)
-ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, false)
-ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, true)
-ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, false)
-ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, false)
-ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, false)
-ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, true)
-ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, false)
+ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_up_light, kUp, 8, kLight)
+ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, kFine)
+ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
+ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, kFine)
+ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kUsual)
 
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
 ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }

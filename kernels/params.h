@@ -139,10 +139,16 @@ enum StreamRole : int {
   kDownByToken,  // takes a token's slots side by side and sums them, which saves the combine step
 };
 
+enum StreamForm : int {
+  kUsual,
+  kFine,   // scale blocks are narrower than 128
+  kLight,  // fewer registers, so that a third block on the SM hides the fixed costs of short rows
+};
+
 #ifdef ITFS_WEIGHTS
 // What a warp loads of each row at a time: as much as the registers hold beside the sums of `rows` rows.
-ITFS_SHARED_CODE int stream_batch_bytes(int rows, bool fine) {
-  return greater(fine ? 0 : rows > 8 || kWeights == kInt4 ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
+ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
+  return greater(form == kFine ? 0 : rows > 8 || form == kLight ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
 }
 #endif
 

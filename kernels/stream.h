@@ -20,12 +20,12 @@ struct StreamShared {
   u16 pairs[kStreamMaxPairs], sources[kStreamMaxPairs];
 };
 
-template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
+template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
   // One row, which is known before the routing is: the shortest path, for a batch of one token.
   static constexpr bool kAlone = kRows == 1;
   static constexpr bool kRowsAreReady = kRole != kGemm && takes_ready_rows(kRows);
-  using Loop = StreamLoop<kRows, kFine>;
+  using Loop = StreamLoop<kRows, kForm>;
   using Rows = typename Loop::Rows;
 
  public:
@@ -290,13 +290,13 @@ template <StreamRole kRole, int kRows, bool kFine> class StreamBlock {
   WarpWork work_;
 };
 
-template <StreamRole kRole, int kRows, bool kFine> ITFS_DEVICE void stream(const Stream& p) {
+template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream(const Stream& p) {
   ITFS_BLOCK_SHARED StreamShared shared;
-  if constexpr (kQuantized || !kFine) StreamBlock<kRole, kRows, kFine>(p, shared).run();
+  if constexpr (kQuantized || kForm == kUsual) StreamBlock<kRole, kRows, kForm>(p, shared).run();
 }
 
 }  // namespace itfs
 
-// int4 halves a block's bytes but not its fixed costs, which a third block on the SM hides.
-#define ITFS_STREAM_KERNEL(name, role, rows, fine) \
-  ITFS_KERNEL(name, Stream, kStreamThreads, kWeights == kInt4 && rows <= 8 ? 3 : 2) { stream<role, rows, fine>(p); }
+// Empty for a form that 16-bit weights never need.
+#define ITFS_STREAM_KERNEL(name, role, rows, form) \
+  ITFS_KERNEL(name, Stream, kStreamThreads, form == kLight ? 3 : 2) { stream<role, rows, form>(p); }

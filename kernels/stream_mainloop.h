@@ -18,21 +18,22 @@ struct WarpWork {
   int part;           // which batch is its first
 };
 
-// kFine: scale blocks narrower than a step, so that one piece of each lane must stay within 32 of K.
-template <int kRows, bool kFine> class StreamLoop {
-  static constexpr int kPieceUnits = kFine ? 1 : 16 / bits_of(kWeights);
+template <int kRows, StreamForm kForm> class StreamLoop {
+  // With fine scales, the pieces of a row's four lanes must stay within 32 of K.
+  static constexpr bool kIsFine = kForm == kFine;
+  static constexpr int kPieceUnits = kIsFine ? 1 : 16 / bits_of(kWeights);
   static constexpr int kUnitWords = bits_of(kWeights) / 4;
   static constexpr int kPieceWords = kPieceUnits * kUnitWords;
   static constexpr int kPieces = 4 / kPieceUnits;  // of a lane, in a step
-  static constexpr int kScales = kFine ? 4 : 1;    // of a tile, in a step
-  static constexpr int kBatchSteps = stream_batch_bytes(kRows, kFine) / kStepBytes;
+  static constexpr int kScales = kIsFine ? 4 : 1;    // of a tile, in a step
+  static constexpr int kBatchSteps = stream_batch_bytes(kRows, kForm) / kStepBytes;
   static constexpr int kBatch = kBatchSteps * kStep;
 
   static constexpr int kUnits = 4 * kBatchSteps;  // of a lane, in a row of a batch
 
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
-  using Rows = Staging<kPieceUnits, kBatchSteps>;
+  using Rows = Staging<kPieceUnits, kBatchSteps, kForm == kLight ? 2 : 4>;
   float sums[2][kTokenTiles][4] = {};
 
   ITFS_DEVICE StreamLoop(const Stream& p, const WarpWork& work) : p_(p), k_(work.part * kBatch) {
@@ -99,7 +100,7 @@ template <int kRows, bool kFine> class StreamLoop {
 #pragma unroll
     for (int i = 0; kQuantized && scales.values.data && i < kBatchSteps * kScales; ++i) {
       const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
-      const int block = column >> (kFine ? scales.column_shift : kScaleShift);
+      const int block = column >> (kIsFine ? scales.column_shift : kScaleShift);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
         scale_bits_[2 * i + tile] = load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));

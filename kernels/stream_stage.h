@@ -17,7 +17,7 @@ struct StagedRows {
 
 // Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk. Unit u of the
 // lanes of quarter q goes to place 4u + q of its step, whatever the size of a piece.
-template <int kPieceUnits, int kBatchSteps> class Staging {
+template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
   static constexpr int kStride = kStreamThreads / kBlockUnits;
 
  public:
@@ -33,7 +33,6 @@ template <int kPieceUnits, int kBatchSteps> class Staging {
 
   // `source(i)` is the row of x that is staged row i. Columns past k become zeros.
   template <class Source> ITFS_DEVICE void copy(const Input& x, int group, Source source) {
-    constexpr int kAtOnce = kWeights == kInt4 ? 2 : 4;
 #pragma unroll 1
     for (int base = own_index(); base < count(); base += kAtOnce * kStride) {
       ScaledUnit raw[kAtOnce] = {};

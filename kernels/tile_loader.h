@@ -6,12 +6,9 @@ namespace itfs {
 
 constexpr int kCopyThreads = 64;
 
-// The next tile, once its rows may be read; its group is negative after the last.
+// The next tile; its group is negative after the last.
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
-  if (block.has_one_row_tile() && slots.index == 0) {
-    wait_for_previous_kernel();
-    return only_tile(block);
-  }
+  if (block.has_one_row_tile() && slots.index == 0) return only_tile(block);
   wait(block.control.placed[slots.index], slots.phase);
   return block.control.slots[slots.index].tile;
 }
@@ -42,6 +39,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const int bytes = Block::kWeightBytes + row_blocks * p.x_box_rows * kTileStepBytes;
   const int claim_step = !kIsGemm && p.counter ? greater(end - kClaimAhead, 0) : -1;
   const u64 weight_policy = cache_policy(tile.shared || !p.read_once), row_policy = cache_policy(true);
+  if (block.has_one_row_tile()) wait_for_previous_kernel();
 #pragma unroll 1
   for (int step = block.first_step(); step < end; ++step, stages.advance(p.stages)) {
     if (!kIsGemm && kPairing == kAlone) arrive_at(step == claim_step, shared_address(&control.wants_tile));
@@ -159,6 +157,7 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block, int 
     if (tile.group < 0) break;
     const Slot& slot = control.slots[slots.index];
     const ScaleCopier scales(block, tile, slot);
+    if (block.has_one_row_tile()) wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = first; step < end; ++step, stages.advance(block.p.stages)) {
       const bool has_turn = kQuantized && (turn ^= 1);

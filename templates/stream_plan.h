@@ -6,6 +6,7 @@ namespace itfs {
 
 struct StreamPlan {
   StreamRole role;
+  StreamForm form;
   int rows;  // that a block takes at a time
   int split_shift, warp_columns;
   int prefetch_rounds;  // a round is one batch of each warp
@@ -29,7 +30,7 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
   // Narrower blocks stage the activations more often, which costs more when they must be converted.
   const i64 longest_block = 1024 * (kQuantized ? 512 + 256 * i64(load.rows) : 128 + 64 * i64(load.rows));
   int shift = 0;
-  for (; shift < 3 && stream_batch_bytes(plan.rows, has_fine_scales(mm)) << shift < row_bytes(mm); ++shift) {
+  for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
     const bool fills = (teams << shift) / kStreamWarps >= (load.rows > 1 && kQuantized ? 2 : 5) * processors / 2;
     if (fills && i64(row_bytes(mm)) * 32 * kStreamWarps >> shift <= longest_block) break;
   }
@@ -38,12 +39,13 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
 
 inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& routing, Load load, int processors,
                               Knobs& knobs) {
-  StreamPlan plan = {role, has_fine_scales(mm) ? 16 : 8};
+  StreamPlan plan = {role, has_fine_scales(mm) ? kFine : kUsual, has_fine_scales(mm) ? 16 : 8};
   if (role != kDownByToken && !has_fine_scales(mm)) {
     const bool is_one_row = role == kUp ? routing.tokens == 1 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
     plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 24, 1}) : knobs.choose_among(rows, {8, 16, 24});
   }
+  if (kQuantized && plan.rows == 8 && is_one_of(role, kUp, kDown) && knobs.choose(row_bytes(mm) <= 512 && kWeights == kInt4, 2)) plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
   if (role == kDownByToken) {
@@ -56,33 +58,35 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
 }
 
 inline int describe(const StreamPlan& plan, char* text, int size) {
-  return snprintf(text, size, "stream(%d x %d, split %d, prefetch %d%s)", plan.rows, plan.warp_columns,
-                  1 << plan.split_shift, plan.prefetch_rounds, plan.role == kDownByToken ? ", sums slots" : "");
+  return snprintf(text, size, "stream(%d x %d, split %d, prefetch %d%s%s)", plan.rows, plan.warp_columns,
+                  1 << plan.split_shift, plan.prefetch_rounds, plan.form == kLight ? ", light" : "", plan.role == kDownByToken ? ", sums slots" : "");
 }
 
-inline Kernel& stream_kernel(const StreamPlan& plan, bool fine) {
-  static Kernel kernels[][5] = {
-      {{"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_24"}, {}, {"itfs_stream_1"}},
-      {{"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}, {"itfs_stream_up_fine"}, {"itfs_stream_up_1"}},
-      {{"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}, {"itfs_stream_down_fine"}},
-      {{"itfs_stream_down_by_token"}}};
-  return kernels[plan.role][fine ? 3 : plan.rows == 1 ? 4 : plan.rows / 8 - 1];
+inline Kernel& stream_kernel(const StreamPlan& plan) {
+  static Kernel usual[][4] = {  // [role][rows / 8]
+      {{"itfs_stream_1"}, {"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_24"}},
+      {{"itfs_stream_up_1"}, {"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}},
+      {{}, {"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}},
+      {{}, {"itfs_stream_down_by_token"}}};
+  static Kernel others[][2] = {{{"itfs_stream_up_fine"}, {"itfs_stream_down_fine"}},
+                               {{"itfs_stream_up_light"}, {"itfs_stream_down_light"}}};
+  return plan.form == kUsual ? usual[plan.role][plan.rows / 8] : others[plan.form == kLight][plan.role == kDown];
 }
 
 inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan, bool rows_are_pairs) {
-  const bool by_token = plan.role == kDownByToken, fine = has_fine_scales(mm);
+  const bool by_token = plan.role == kDownByToken;
   const int pairs = routing.tokens * routing.topk;
   const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
   Stream p = {mm, routing, plan.rows == 1 || pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
               __builtin_ctz(block_columns)};
   p.rows_are_pairs = rows_are_pairs;
   // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
-  const int round = stream_batch_bytes(plan.rows, fine) << plan.split_shift;
+  const int round = stream_batch_bytes(plan.rows, plan.form) << plan.split_shift;
   p.prefetch_from = plan.role == kGemm ? 0 : round;
   p.prefetch_bytes = greater(lesser(plan.prefetch_rounds * round, row_bytes(mm) - p.prefetch_from), 0);
 
   const int height = plan.role == kGemm ? mm.groups.count : by_token ? routing.tokens : p.by_pair ? pairs : routing.global_experts;
-  return gpu.launch(stream_kernel(plan, fine), overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes),
+  return gpu.launch(stream_kernel(plan), overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes),
                     &p, sizeof p);
 }
 
