@@ -27,10 +27,12 @@ ARCHS = ("gfx942", "gfx950", "sm_80", "sm_120")
 
 
 @contextmanager
-def emulate(arch: str, processors: int | None = None, edits: Sequence[Edit] = ()) -> Iterator[Driver]:
+def emulate(
+    arch: str, processors: int | None = None, edits: Sequence[Edit] = (), runs_kernels: bool = True
+) -> Iterator[Driver]:
     """Inside, CPU tensors are on an emulated GPU. `edits` are faults to plant in its kernels."""
     gpu = stand_in(arch, processors)
-    gpu.edits = tuple(edits)
+    gpu.edits, gpu.runs_kernels = tuple(edits), runs_kernels
     with mock.patch.object(Kernels, "binary", _emulated_binary), devices.override("cpu", arch, gpu.path):
         yield gpu
 

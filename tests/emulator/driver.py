@@ -81,6 +81,7 @@ class Driver:
         self.arch, self.processors = arch, processors
         self.launches: list[Launch] = []
         self.edits: tuple[Edit, ...] = ()
+        self.runs_kernels = True  # or else launches are only checked and recorded
         self._modules: list[tuple[int, int]] = []  # (image, device)
         self._functions: list[Function] = []
         self._last_error = ctypes.create_string_buffer(4096)
@@ -136,7 +137,8 @@ class Driver:
         require(launch.block[0] * launch.block[1] * launch.block[2] <= 1024, f"too large a block: {launch}")
         self.launches.append(launch)
         config = launch.function.config
-        if config is None or (self.arch == "sm_90a" and launch.name.startswith("itfs_tile")):
+        needs_hopper = self.arch == "sm_90a" and launch.name.startswith("itfs_tile")
+        if config is None or needs_hopper or not self.runs_kernels:
             return
         kernel = getattr(host_library(config, self.edits), launch.name)
         kernel.restype = ctypes.c_char_p

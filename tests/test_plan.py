@@ -1,0 +1,212 @@
+"""What holds of the launchers' plans whatever their thresholds are. No kernel is compiled or run."""
+
+import dataclasses
+import functools
+import random
+
+import pytest
+import torch
+
+from itfs.abi import Layout, Mainloop
+from itfs.catalogue import Config
+from itfs.ops import cases
+from itfs.ops.gemm_checks import SELECTORS, mm_problem, scaled_problem
+from itfs.ops.moe_checks import moe_problem
+from itfs.ops.problem import Choice
+from itfs.runtime.library import find
+from tests.emulator import emulate
+from tests.emulator.kernels import GPUS
+
+ON_EACH_FAMILY = pytest.mark.parametrize("arch", ["sm_90a", "sm_120", "gfx942"])
+MOE_MODES = ("bf16", "fp8", "fp8_block", "fp8_block32", "fp8_block_input", "int8_smooth", "int8_a16", "int4")
+GEMM_KINDS = (*cases.GEMM_LAYOUTS, "mm", "mm_prepared")
+
+
+@functools.cache
+def small_problem(kind):
+    if kind in cases.MODES:
+        return moe_problem(cases.moe_case(kind, experts=1, hidden=256, inter=256))
+    if kind.startswith("mm"):
+        return mm_problem(*cases.mm_case(prepared=kind == "mm_prepared").values(), torch.bfloat16, None)
+    case, layout = cases.gemm_case(kind), Layout.__members__.get(kind.upper(), Layout.BATCHED)
+    return scaled_problem((*case["lhs"], *case["rhs"]), None, layout, case.get(SELECTORS.get(layout)), None)
+
+
+def resized(kind, **sizes):
+    """A plan reads no tensor, so only the sizes need to be large."""
+    small = small_problem(kind)
+    return dataclasses.replace(small, sizes={**small.sizes, **sizes})
+
+
+def moe(mode, tokens, experts=128, topk=8, hidden=2048, inter=768, **more):
+    more |= dict.fromkeys(["hidden_states_stride", "output_stride"], hidden)
+    more |= dict.fromkeys(["topk_ids_stride", "topk_weight_stride"], topk)
+    return resized(mode, tokens=tokens, experts=experts, topk=topk, hidden=hidden, inter=inter, **more)
+
+
+def gemm(kind, m, n=4096, k=7168, groups=1):
+    strides = {"a_stride": k, "b_stride": k, "out_stride": n}
+    strides |= {"a_group_stride": m * k, "b_group_stride": n * k, "out_group_stride": m * n}
+    return resized(kind, m=m, n=n, k=k, groups=groups, **strides)
+
+
+def drawn(kind, count):
+    """Seeded problems. Sizes are spread evenly over their orders of magnitude."""
+    draw = random.Random(kind)
+
+    def size(most, multiple=1):
+        return multiple * round((most / multiple) ** draw.random())
+
+    for _ in range(count):
+        if kind in cases.MODES:
+            hidden, inter = (size(16384, cases.MODES[kind].multiple * draw.choice([2, 16])) for _ in range(2))
+            yield moe(kind, size(32768), size(512), size(16), hidden, inter, gated=draw.randrange(2))
+        else:
+            n, k = (
+                (size(65536, 32), size(65536, 128))
+                if "prepared" in kind
+                else (size(65536, 8), size(65536, 16))
+            )
+            yield gemm(kind, size(32768), n, k, 1 if kind == "normal" or "mm" in kind else size(256))
+
+
+def library_of(problem, arch):
+    return _library(Config(problem.op, problem.weights, arch))
+
+
+@functools.cache
+def _library(config):
+    with emulate(config.arch):
+        return find(config)
+
+
+def plan(problem, arch, tactic=0, processors=None):
+    outline = problem.outline(Choice(tactic))
+    return library_of(problem, arch).plan(outline, processors or GPUS[arch].processors)
+
+
+def tactics(problem, arch):
+    return library_of(problem, arch).tactics(problem.outline(), GPUS[arch].processors)
+
+
+def mainloop_of(tactic):
+    return Mainloop(tactic & 0xFF)
+
+
+def many_row_mainloop(arch):
+    return Mainloop.TILE if arch == "sm_90a" else Mainloop.STAGED
+
+
+@ON_EACH_FAMILY
+def test_a_plan_does_not_depend_on_earlier_calls_and_launches_nothing(arch):
+    problems = [problem for kind in ("bf16", "fp8_block", "normal") for problem in drawn(kind, 20)]
+    with emulate(arch) as gpu:
+        first = [(plan(problem, arch), tactics(problem, arch)) for problem in problems]
+        again = [(plan(problem, arch), tactics(problem, arch)) for problem in reversed(problems)]
+    assert first == again[::-1]
+    assert gpu.launches == []
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block", "int8_smooth", "int4"])
+def test_experts_with_few_rows_stream_and_those_with_many_take_tiles(arch, mode):
+    assert mainloop_of(plan(moe(mode, tokens=1), arch).tactic) == Mainloop.STREAM
+    assert mainloop_of(plan(moe(mode, tokens=4096), arch).tactic) == many_row_mainloop(arch)
+    # The same tokens, spread thinly or crowded on one expert.
+    assert mainloop_of(plan(moe(mode, 128, experts=1024, topk=1), arch).tactic) == Mainloop.STREAM
+    assert mainloop_of(plan(moe(mode, 128, experts=1, topk=1), arch).tactic) == many_row_mainloop(arch)
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("kind", GEMM_KINDS)
+def test_a_gemm_with_many_rows_takes_tiles(arch, kind):
+    assert mainloop_of(plan(gemm(kind, m=4096), arch).tactic) == many_row_mainloop(arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_120", "gfx942"])
+@pytest.mark.parametrize("kind", ["normal", "masked", "mm_prepared"])
+def test_without_hopper_s_tiles_a_gemm_with_one_row_streams(arch, kind):
+    assert mainloop_of(plan(gemm(kind, m=1), arch).tactic) == Mainloop.STREAM
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("kind", ["bf16", "normal"])
+def test_the_number_of_processors_changes_the_tactic_but_not_the_workspace(arch, kind):
+    plans = [[plan(problem, arch, processors=count) for count in (8, 264)] for problem in drawn(kind, 60)]
+    assert any(few.tactic != many.tactic for few, many in plans)
+    assert all(few.workspace_bytes == many.workspace_bytes for few, many in plans)
+
+
+def test_no_number_of_processors_means_the_device_s_own():
+    problems = list(drawn("normal", 30))
+    with emulate("sm_90a", processors=20):
+        got = [problem.plan() for problem in problems]
+    assert got == [plan(problem, "sm_90a", processors=20) for problem in problems]
+    assert got != [plan(problem, "sm_90a") for problem in problems]
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("kind", [*MOE_MODES, *GEMM_KINDS])
+def test_every_listed_tactic_resolves_to_itself(arch, kind):
+    for problem in drawn(kind, 25):
+        listed, default = tactics(problem, arch), plan(problem, arch)
+        assert listed[0] == default.tactic, problem.sizes
+        assert len(set(listed)) == len(listed), problem.sizes
+        for tactic in listed:
+            got = plan(problem, arch, tactic)
+            assert (got.tactic, got.workspace_bytes) == (tactic, default.workspace_bytes), problem.sizes
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("make", [functools.partial(moe, "bf16"), functools.partial(gemm, "normal")])
+def test_a_wrong_tactic_is_refused(arch, make):
+    few, many = make(4), make(8192)
+    for problem, tactic, message in (
+        (few, 0x7F, "mainloop 127 is unknown"),
+        (few, -1, "mainloop 255 is unknown"),
+        (few, Mainloop.STREAM | 15 << 8, "not one of this call's"),  # past the first knob's last value
+        (few, plan(few, arch).tactic | 1 << 60, "not one of this call's"),  # a knob that no plan has
+        (many, Mainloop.STREAM, "the stream mainloop takes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            plan(problem, arch, tactic)
+    if arch != "sm_90a":
+        with pytest.raises(ValueError, match="the tile mainloop needs sm_90a"):
+            plan(many, arch, Mainloop.TILE)
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("mode", MOE_MODES)
+def test_batch_invariant_pins_the_mainloop(arch, mode):
+    problems = [moe(mode, tokens, batch_invariant=1) for tokens in (1, 2, 17, 256, 4096, 65536)]
+    (pinned,) = {mainloop_of(tactic) for problem in problems for tactic in tactics(problem, arch)}
+    assert pinned == mainloop_of(plan(moe(mode, 65536), arch).tactic)
+    with pytest.raises(ValueError, match="batch_invariant"):
+        plan(problems[0], arch, Mainloop.STREAM)
+
+
+@ON_EACH_FAMILY
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block"])
+def test_one_more_token_never_needs_less_workspace(arch, mode):
+    needed = [plan(moe(mode, tokens, hidden=144, inter=48), arch).workspace_bytes for tokens in range(600)]
+    assert needed == sorted(needed)
+    assert needed[0] == 0 < needed[1]
+
+
+# An H100, and a slice of one with an odd number of SMs.
+@pytest.mark.parametrize("processors", [132, 7])
+@pytest.mark.parametrize("kind", [*MOE_MODES, *GEMM_KINDS])
+def test_hopper_s_driver_accepts_the_launches_of_every_tactic(kind, processors):
+    """The stand-in holds each to the limits on grids, shared memory, clusters and tensor maps."""
+    with emulate("sm_90a", processors, runs_kernels=False) as gpu:
+        for problem in drawn(kind, 12):
+            library, needed = problem.library(), problem.plan().workspace_bytes
+            workspace = {"workspace_bytes": needed} if problem.op == "moe" else {}
+            sized = dataclasses.replace(problem, sizes={**problem.sizes, **workspace})
+            for tactic in problem.tactics():
+                gpu.launches.clear()
+                gpu.tensor_maps.clear()
+                library.raise_for(library.launch(sized.outline(Choice(tactic))))
+                names = " ".join(launch.name for launch in gpu.launches)
+                assert f"itfs_{mainloop_of(tactic).name.lower()}" in names, (problem.sizes, hex(tactic))
+                assert bool(gpu.tensor_maps) == (mainloop_of(tactic) == Mainloop.TILE)
