@@ -56,8 +56,7 @@ def build(
 ) -> None:
     """Build a bundle that serves a model at every token count, with no compiler."""
     wanted = {*(_CONFIG_NAMES if everything else names), *more_names}
-    if model is None and (quant or tp > 1 or ep > 1):
-        raise click.UsageError("--tp, --ep and --quant describe a model; give --model too.")
+    options.require_model_for(model, tp, ep, quant)
     if model is None and not wanted and not tuning:
         raise click.UsageError("Say what to build: --model, --config, --all or --tuning.")
     archs = archs or local_archs()

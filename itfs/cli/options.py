@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from itfs.cli.gemm_list import MAX_SIZE
 from itfs.cli.quantization import MODE_NAMES
 
 RANKS = click.IntRange(1, 4096)
@@ -21,6 +22,23 @@ class Listed(click.ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
         return [self._item.convert(word, param, ctx) for word in re.split(r"[\s,]+", value.strip(" ,"))]
+
+
+class GemmShape(click.ParamType):
+    """The rows and columns of a GEMM's weights, as in 7168x2048."""
+
+    name = "shape"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        found = re.fullmatch(r"([0-9]{1,18})[xX]([0-9]{1,18})", value)
+        if found is None:
+            self.fail(f"{value!r} is not NxK, such as 7168x2048.", param, ctx)
+        n, k = int(found[1]), int(found[2])
+        for name, size, multiple in (("N", n, 8), ("K", k, 16)):
+            if size % multiple or not 0 < size <= MAX_SIZE:
+                allowed = f"a multiple of {multiple} from {multiple} to {MAX_SIZE:,}"
+                self.fail(f"{name} must be {allowed}, got {value}.", param, ctx)
+        return n, k
 
 
 def list_option(*names: str, item: click.ParamType, **settings: Any) -> Callable[..., Any]:
@@ -57,3 +75,8 @@ def model_options(required: bool) -> Callable[..., Any]:
         return command
 
     return decorate
+
+
+def require_model_for(model: str | None, tp: int, ep: int, quant: list[str]) -> None:
+    if model is None and (quant or tp > 1 or ep > 1):
+        raise click.UsageError("--tp, --ep and --quant describe a model; give --model too.")

@@ -43,15 +43,32 @@ def bench(model: str, tp: int, ep: int, quant: list[str], tokens: list[int], dev
 
 
 @click.command()
-@options.model_options(required=True)
+@options.model_options(required=False)
+@options.list_option(
+    "--gemm",
+    "shapes",
+    item=options.GemmShape(),
+    metavar="NxK,..",
+    help="Tunes fp8_gemm and mm_fp8 for weights of these shapes.",
+)
 @click.option("--max-tokens", type=_TOKENS, default=8192, metavar="N", help="The largest batch to tune for.")
 @_device_option
 @click.option("-o", "--output", type=_FILE, required=True, help="The tuning file to make, or to add to.")
 def tune(
-    model: str, tp: int, ep: int, quant: list[str], max_tokens: int, device: str | None, output: Path
+    model: str | None,
+    tp: int,
+    ep: int,
+    quant: list[str],
+    shapes: list[tuple[int, int]],
+    max_tokens: int,
+    device: str | None,
+    output: Path,
 ) -> None:
-    """Find the fastest tactics for a model's MoE layer, and write a tuning file."""
-    layer = model_config.read(model, tp, ep, quant)
+    """Find the fastest tactics for a model's MoE layer or for GEMMs, and write a tuning file."""
+    options.require_model_for(model, tp, ep, quant)
+    if model is None and not shapes:
+        raise click.UsageError("Say what to tune: --model, --gemm or both.")
+    layer = None if model is None else model_config.read(model, tp, ep, quant)
     if not os.access(output.parent, os.W_OK):
         raise InputError(f"cannot write {output}: {output.parent} is not a writable folder")
     if output.exists():
@@ -62,13 +79,18 @@ def tune(
     from itfs.cli import trials
 
     chosen = trials.pick_device(device)
-    click.echo(f"Device: {trials.describe(chosen)}\nLayer: {layer}")
+    click.echo(f"Device: {trials.describe(chosen)}")
     buckets = [1 << power for power in range((max_tokens - 1).bit_length() + 1)]
     with itfs.autotune(cache=output):
-        for kind in layer.quantizations:
-            for case in tqdm(trials.layer_cases(layer, kind, buckets, chosen), str(kind), len(buckets)):
-                itfs.asm_moe(**case)
-                itfs.asm_moe(**case | {"expert_mask": None})  # as ExpertParallel calls it, with local ids
+        if layer is not None:
+            click.echo(f"Layer: {layer}")
+            for kind in layer.quantizations:
+                for case in tqdm(trials.layer_cases(layer, kind, buckets, chosen), str(kind), len(buckets)):
+                    itfs.asm_moe(**case)
+                    itfs.asm_moe(**case | {"expert_mask": None})  # as ExpertParallel calls it, with local ids
+        for n, k in shapes:
+            for call in tqdm(trials.gemm_calls(n, k, buckets, chosen), f"{n}x{k}"):
+                call()
     click.echo(f"Tuned choices in {output}: {len(tuning_file.read(output))}")
     click.echo("Set ITFS_TUNING_FILE to it, or put it in a bundle with `itfs build --tuning`.")
 

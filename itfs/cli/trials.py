@@ -6,6 +6,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,9 @@ def describe(device: torch.device) -> str:
 
 def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: torch.device) -> Iterator[Case]:
     """asm_moe's arguments on the first rank, for each number of tokens."""
-    _require_memory(layer, kind, device)
+    element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
+    needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
+    _require_memory(needed, device, f"the layer's {kind} weights take", "Split it with --tp or --ep.")
     mode = cases.MODES[kind.mode]
     mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)
     case = cases.moe_case(
@@ -66,6 +69,23 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
         case["expert_mask"] = (torch.arange(layer.all_experts, device=device) < layer.experts).int()
         case["topk_ids"][0, 0] = 0  # a few tokens might miss this rank, leaving nothing to check or time
     return (_rows(case, slice(count)) for count in tokens)
+
+
+def gemm_calls(n: int, k: int, rows: list[int], device: torch.device) -> list[Callable[[], object]]:
+    """For each number of rows: fp8_gemm, and mm_fp8 with plain and with prepared weights."""
+    m = max(rows)
+    needed = 16 * (n * k + m * k + m * n)  # the data is made in float32, and checked in float64
+    _require_memory(needed, device, f"tuning {n}x{k} takes about", "Lower --max-tokens, or the sizes.")
+    found: list[Callable[[], object]] = []
+    # FNUZ is gfx942's native FP8, and servers convert a checkpoint to it as they load it.
+    for dtype in (cases.FP8, cases.FNUZ) if devices.arch_of(device) == "gfx942" else (cases.FP8,):
+        case = cases.gemm_case(m=m, n=n, k=k, dtype=dtype, device=device)
+        (a, a_scale), (b, _) = case["lhs"], case["rhs"]
+        forms = [b, itfs.prepare_low_latency_gemm_weights(b)] if n % 32 == 0 and k % 128 == 0 else [b]
+        for count in rows:
+            found.append(partial(itfs.fp8_gemm, (a[:count], a_scale[:count]), case["rhs"]))
+            found += [partial(itfs.mm_fp8, a[:count], form, 2.0**-16) for form in forms]
+    return found
 
 
 def run_moe(case: Case) -> tuple[float, float, str]:
@@ -151,18 +171,13 @@ def _arch_or_none(device: torch.device) -> str | None:
         return None
 
 
-def _require_memory(layer: Layer, kind: Quantization, device: torch.device) -> None:
-    element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
-    needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
+def _require_memory(needed: float, device: torch.device, subject: str, remedy: str) -> None:
     if device.type == "cpu":
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:
         memory = torch.cuda.get_device_properties(device).total_memory
     if needed > 0.8 * memory:
-        raise InputError(
-            f"the layer's {kind} weights take {needed / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB. "
-            "Split it with --tp or --ep."
-        )
+        raise InputError(f"{subject} {needed / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB. {remedy}")
 
 
 def _cpu_timer(case: Case) -> Callable[[], float]:

@@ -94,6 +94,11 @@ def test_precompile_takes_fastdeploy_s_flags(requested, flags):
         (("bench", "--model", INPUTS, "--device", "tpu"), "--device tpu is not here"),
         (("bench", "--model", INPUTS, "--tokens", "1,x"), "--tokens"),
         (("tune", "--model", INPUTS, "-o", "absent/tuning.json"), "not a writable folder"),
+        (("tune", "-o", "tuning.json"), "Say what to tune"),
+        (("tune", "--gemm", "64x128", "--tp", 2, "-o", "tuning.json"), "give --model too"),
+        (("tune", "--gemm", "64", "-o", "tuning.json"), "is not NxK"),
+        (("tune", "--gemm", "0x128", "-o", "tuning.json"), "N must be a multiple of 8"),
+        (("tune", "--gemm", "64x24", "-o", "tuning.json"), "K must be a multiple of 16"),
         (("matrix", "--show", "-f", "absent.csv"), "absent.csv"),
     ],
 )

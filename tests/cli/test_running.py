@@ -11,6 +11,7 @@ from itfs.bundle import manifest, writer
 from itfs.cli import main, trials
 from itfs.cli.model_config import Layer
 from itfs.cli.quantization import Quantization
+from itfs.ops import calls, cases, choices
 from tests.cli.processes import INPUTS, itfs
 
 
@@ -63,6 +64,31 @@ def test_tune_writes_a_file_that_fits_the_model_s_bundle(tmp_path, device):
     assert "Warning" not in itfs(
         "build", *model, "--arch", keys[0].arch, "--tuning", tuned, "-o", tmp_path / "b"
     )
+
+
+def test_tune_adds_the_choices_that_a_user_s_gemms_look_for(tmp_path, device):
+    tuned = tmp_path / "tuned.json"
+    common = ("--max-tokens", 2, "--device", device, "-o", tuned)
+    itfs("tune", "--gemm", "64x256", "--gemm", "24x48", *common)
+    with calls.recorded() as seen:
+        for m in (1, 2):
+            for n, k in ((64, 256), (24, 48)):
+                package.fp8_gemm(**cases.gemm_case(m=m, n=n, k=k, device=device))
+                package.mm_fp8(**cases.mm_case(m=m, n=n, k=k, prepared=False, device=device))
+            package.mm_fp8(**cases.mm_case(m=m, n=64, k=256, device=device))
+    wanted = {choices.key_of(problem) for problem, _ in seen}
+    assert len(wanted) == 10
+    assert {key for key in tuning_file.read(tuned) if key.weights == "fp8"} == wanted
+
+    itfs("tune", "--model", INPUTS, "--gemm", "8x16", *common)
+    added = tuning_file.read(tuned).keys() - wanted
+    assert {key.op for key in added} == {"moe", "gemm"}
+    assert wanted <= tuning_file.read(tuned).keys()
+
+
+def test_tune_refuses_a_gemm_that_cannot_fit(tmp_path):
+    output = invoke("tune", "--gemm", "16777216x16777216", "-o", tmp_path / "tuned.json", status=2)
+    assert "Lower --max-tokens, or the sizes" in output
 
 
 def test_verify_runs_each_library_and_catches_one_that_computes_wrongly(tmp_path):
