@@ -10,8 +10,8 @@ using namespace itfs;
 
 ITFS_STREAM_KERNEL(itfs_stream_1, kGemm, 1, kUsual)
 ITFS_STREAM_KERNEL(itfs_stream_8, kGemm, 8, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_24, kGemm, 24, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, kBlocks)
+ITFS_STREAM_KERNEL(itfs_stream_24, kGemm, 24, kBlocks)
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
 
 #ifdef ITFS_HOPPER

@@ -18,6 +18,17 @@ ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return low;
 }
 
+// Hides how an address was made, or the compiler takes it apart and adds the parts again at each use.
+template <class T> ITFS_DEVICE T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+ITFS_DEVICE u32 opaque(u32 address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
 // ---- Clusters
 
 ITFS_DEVICE int cluster_rank() {
@@ -110,6 +121,11 @@ ITFS_DEVICE void sync_warps(int number, int warps) {
 
 // ---- Copies by threads
 
+ITFS_DEVICE void copy_float_if(bool condition, u32 to, const float* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(condition)),
+               "r"(to), "l"(from));
+}
+
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
@@ -136,11 +152,12 @@ struct Box {
   int byte, row, group;
 };
 
+// The hardware's default is not what createpolicy calls evict_normal, and it is faster for shared data.
 ITFS_DEVICE u64 cache_policy(bool read_again) {
-  u64 once, normal;
+  constexpr u64 kDefault = u64(1) << 60;
+  u64 once;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_again ? normal : once;
+  return read_again ? kDefault : once;
 }
 
 ITFS_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -65,6 +65,14 @@ ITFS_DEVICE float largest_in_block(const float (&values)[8]) {
   return max_of_lanes<kBlockUnits>(largest);
 }
 
+// Scales values up to `largest` into FP16's range by a power of two, and returns what undoes that.
+ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
+  const u32 exponent = lesser(greater(as_bits(largest) >> 23, 15u), 254u) - 14;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] *= as_float((254 - exponent) << 23);
+  return as_float(exponent << 23);
+}
+
 // A fetched unit as kWide, in the weights' order. All lanes of a warp must call it together.
 // bf16 can overflow FP16, so each block is scaled by a power of two, which loses nothing.
 ITFS_DEVICE ScaledUnit widen_unit(const Input& x, const ScaledUnit& raw, int smooth_index) {
@@ -75,10 +83,7 @@ ITFS_DEVICE ScaledUnit widen_unit(const Input& x, const ScaledUnit& raw, int smo
   float values[8];
   float scale = decode_unit(x, raw, smooth_index, values);
   if constexpr (kQuantized) {
-    const u32 exponent = lesser(greater(as_bits(largest_in_block(values)) >> 23, 15u), 254u) - 14;
-    scale *= as_float(exponent << 23);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] *= as_float((254 - exponent) << 23);
+    scale *= fit_to_fp16(values, largest_in_block(values));
   }
   return {in_weight_order<kWeights>(pack_unit(kWide, values)), scale};
 }

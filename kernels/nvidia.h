@@ -64,10 +64,11 @@ template <int kWords> ITFS_DEVICE void load_streaming(u32* words, const u8* from
 ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Copies to shared memory, which have landed after wait_for_copies(). One that is not `live` writes zeros.
-ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(live ? 16 : 0));
+ITFS_DEVICE void copy_16_bytes(u32 to, const void* from, bool live) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0));
 }
+
+ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) { copy_16_bytes(shared_address(to), from, live); }
 
 ITFS_DEVICE void copy_float(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from));

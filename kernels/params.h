@@ -141,6 +141,7 @@ enum StreamRole : int {
 
 enum StreamForm : int {
   kUsual,
+  kBlocks,  // over 8 rows, and scales that vary along K: in kUsual, such rows have one scale each
   kFine,   // scale blocks are narrower than 128
   kLight,  // fewer registers, so that a third block on the SM hides the fixed costs of short rows
 };
@@ -148,7 +149,7 @@ enum StreamForm : int {
 #ifdef ITFS_WEIGHTS
 // What a warp loads of each row at a time: as much as the registers hold beside the sums of `rows` rows.
 ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
-  return greater(form == kFine ? 0 : rows > 8 || form == kLight ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
+  return greater(form == kFine ? 0 : form != kUsual || (rows > 8 && kWeights == kInt4) ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
 }
 #endif
 
@@ -186,6 +187,7 @@ struct Prepare {
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
+  bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
   const int* live_rows;  // if set, the rows from this one on hold nothing
 };
 

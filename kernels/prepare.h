@@ -79,11 +79,43 @@ ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
   for (int done = 0; done < kPrepareColumns; done += kLanes * 8) rewrite_units<1>(p, x, widens, row, source, expert, first + done);
 }
 
+// A block widens one row to FP16 with one scale: it finds the largest value, then reads the row again.
+ITFS_DEVICE void widen_row(const Prepare& p, int row) {
+  ITFS_BLOCK_SHARED float warp_largest[kPrepareThreads / kLanes];
+  const int expert = p.rows_are_pairs ? local_expert(p.routing, expert_of_pair(p.routing, row)) : 0;
+  const int source = p.rows_are_pairs ? token_of_pair(p.routing, row) : row;
+  if (expert < 0) return;
+  float largest = 0;
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+#pragma unroll 1
+    for (int column = thread_index() * 8; column < p.k; column += kPrepareThreads * 8) {
+      float values[8];
+      const ScaledUnit raw = fetch_unit(p.x, 0, source, column);
+      const float scale = decode_unit(p.x, raw, expert * p.k + column, values);
+      // A scale that holds for the whole row stays apart, so that the values stay exact.
+      const bool varies = p.x.scales.column_stride;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) largest = max_or_nan(largest, magnitude(values[i] *= varies ? scale : 1));
+      if (pass == 0) continue;
+      const float undo = fit_to_fp16(values, largest);
+      reinterpret_cast<Unit*>(p.out + row * 2 * i64(p.k))[column >> 3] = in_weight_order<kWeights>(pack_unit(kFp16, values));
+      if (column == 0) p.out_scales[row] = undo * (varies ? 1 : scale);
+    }
+    if (pass == 1) break;
+    warp_largest[warp_index()] = max_of_lanes<kLanes>(largest);
+    sync_block();
+    largest = max_of_lanes<kPrepareThreads / kLanes>(warp_largest[lane_index() % (kPrepareThreads / kLanes)]);
+  }
+}
+
 ITFS_DEVICE void prepare(const Prepare& p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (block_x() < p.route_blocks) {
     route(p);
+  } else if (kQuantized && p.one_scale) {
+    widen_row(p, block_x());
   } else {
     rewrite_input(p, u32(block_x() - p.route_blocks) * (kPrepareThreads / kLanes) + warp_index());
   }

@@ -14,7 +14,7 @@ struct StreamShared {
     float sums[kStreamWarps][kStreamMaxRows][32 + 4];  // [warp][token][weight row], padded for the banks
   };
   float scales[kStreamWarps][32], biases[kStreamWarps][32];
-  float row_weights[kStreamMaxRows];
+  float row_weights[kStreamMaxRows], row_scales[kStreamMaxRows];
   int slot_groups[kStreamWarps];
   int count;
   u16 pairs[kStreamMaxPairs], sources[kStreamMaxPairs];
@@ -154,7 +154,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if (kRole == kGemm && mm_.prepared) {
 #pragma unroll 1
       for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
-        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0]) * kStepBytes, 32 * kStepBytes);
+        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0] / 32 * 32) * kStepBytes, 32 * kStepBytes);
       }
     } else {
       prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
@@ -169,13 +169,16 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
   }
 
+  // The row of x that is this block's row i.
+  ITFS_DEVICE int source_row(int i) const {
+    if (kRole != kUp) return result_row(i);
+    return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.sources[i];
+  }
+
   ITFS_DEVICE void copy_rows(Rows& rows, int group, int first) const {
-    const auto source = [&](int i) -> int {
-      if (kRole != kUp) return result_row(first + i);
-      return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.sources[first + i];
-    };
+    const auto source = [&](int i) { return source_row(first + i); };
     if constexpr (kRowsAreReady) {
-      rows.copy_ready(mm_.x, source);
+      rows.copy_ready(mm_.x, kQuantized && !Loop::kScalesRows, source);
     } else {
       rows.copy(input(), group, source);
     }
@@ -210,9 +213,14 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
       wait_for_previous_kernel();
     }
 
+    if (Loop::kScalesRows && thread < count) {
+      copy_float(shared_.row_scales + thread, static_cast<const float*>(mm_.x.scales.values.data) + source_row(first + thread));
+    }
+
     for (; rows.first() < mm_.k; rows.next_chunk()) {
       if (rows.first()) sync_block();
       if (kIsDown || rows.first()) copy_rows(rows, group, first);
+      loop.resume();
       if (kRowsAreReady) wait_for_copies();
       if (kRole != kGemm && !kRowsAreReady) rows.convert(input(), group);
       sync_block();
@@ -250,6 +258,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     for (int part = 1; part < kStreamWarps; ++part) {
       if (part >> p_.split_shift == 0) sum += shared_.sums[warp + part][token][row];
     }
+    if (Loop::kScalesRows) sum *= shared_.row_scales[token];
     return sum * shared_.scales[warp][row] + shared_.biases[warp][row];
   }
 

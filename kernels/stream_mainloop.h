@@ -21,6 +21,8 @@ struct WarpWork {
 template <int kRows, StreamForm kForm> class StreamLoop {
   // With fine scales, the pieces of a row's four lanes must stay within 32 of K.
   static constexpr bool kIsFine = kForm == kFine;
+  // Otherwise the sums are scaled once, at the end, which leaves registers for longer batches.
+  static constexpr bool kScalesSteps = kQuantized && (kForm != kUsual || kRows <= 8);
   static constexpr int kPieceUnits = kIsFine ? 1 : 16 / bits_of(kWeights);
   static constexpr int kUnitWords = bits_of(kWeights) / 4;
   static constexpr int kPieceWords = kPieceUnits * kUnitWords;
@@ -33,6 +35,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
+  static constexpr bool kScalesRows = kQuantized && !kScalesSteps;
   using Rows = Staging<kPieceUnits, kBatchSteps, kForm == kLight ? 2 : 4>;
   float sums[2][kTokenTiles][4] = {};
 
@@ -66,13 +69,20 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     load();
   }
 
-  // Multiplies this warp's batches of the chunk that is staged.
+  // Multiplies this warp's batches of the chunk that is staged. The batch after those waits for
+  // resume(): loads return in order, and the next chunk of rows must not queue behind it.
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
       multiply(rows, u32(k_ - rows.first()) / kStep);
       k_ += kBatch << p_.split_shift;
-      load();
+      is_loading_ = k_ < rows.end();
+      if (is_loading_) load();
     }
+  }
+
+  ITFS_DEVICE void resume() {
+    if (!is_loading_) load();
+    is_loading_ = true;
   }
 
  private:
@@ -98,7 +108,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
     }
 #pragma unroll
-    for (int i = 0; kQuantized && scales.values.data && i < kBatchSteps * kScales; ++i) {
+    for (int i = 0; kScalesSteps && scales.values.data && i < kBatchSteps * kScales; ++i) {
       const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
       const int block = column >> (kIsFine ? scales.column_shift : kScaleShift);
 #pragma unroll
@@ -124,10 +134,10 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     for (int block = 0; block < kBatchSteps * kScales; ++block) {
       float parts[2][kTokenTiles][4] = {};
 #pragma unroll
-      for (int i = 0; i < 4 / kScales; ++i) multiply_unit(kQuantized ? parts : sums, x, block * 4 / kScales + i);
+      for (int i = 0; i < 4 / kScales; ++i) multiply_unit(kScalesSteps ? parts : sums, x, block * 4 / kScales + i);
       const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
-      for (int i = 0; kQuantized && i < 2 * kTokenTiles * 4; ++i) {
+      for (int i = 0; kScalesSteps && i < 2 * kTokenTiles * 4; ++i) {
         const int tile = i % 2, t = i / 8, j = i / 2 % 4;
         const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j)];
         sums[tile][t][j] += parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
@@ -157,6 +167,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   const Stream& p_;
   int k_;        // where the batch that is being loaded starts
+  bool is_loading_ = true;
   int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
   const u8* rows_[2][kLaneRows];
   u32 words_[2][kLaneRows][kUnits * kUnitWords] = {};

@@ -47,7 +47,7 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
   }
 
   // Like copy(), for rows that need no conversion: a warp takes whole rows, all in flight at once.
-  template <class Source> ITFS_DEVICE void copy_ready(const Input& x, Source source) {
+  template <class Source> ITFS_DEVICE void copy_ready(const Input& x, bool with_scales, Source source) {
     const int lane = lane_index(), units = steps() * kBlockUnits;
 #pragma unroll 1
     for (int row = u32(thread_index()) / kLanes; row < rows_; row += kStreamWarps) {
@@ -57,7 +57,7 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
 #pragma unroll 2
       for (int unit = lane; unit < units; unit += kLanes) copy_16_bytes(to + unit, start + unit, unit * 8 < k_ - first_);
 #pragma unroll 1
-      for (int step = lane; kQuantized && step < steps(); step += kLanes) {
+      for (int step = lane; with_scales && step < steps(); step += kLanes) {
         const int index = scale_index(x.scales, 0, from, lesser(first_ + step * kStep, k_ - 1));
         copy_float(staged_.scales + step * rows_ + row, static_cast<const float*>(x.scales.values.data) + index);
       }

@@ -12,13 +12,13 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
   TileControl& control = block.control;
   const int copy_warps = block.threads_copy() * kCopyThreads / kLanes, slot = warp - kConsumerWarps;
   init(control.full[warp], 1 + (Block::kGathers ? kCopyThreads : block.has_scales() * kLanes));
-  init(control.empty[warp], kConsumerWarps << (block.p.pairing != kAlone));
+  init(control.empty[warp], 4 * Block::kConsumers << (block.p.pairing != kAlone));
   if (slot < 0) {
     init(control.summed[warp], 1);
   } else if (slot < kTileSlots) {
     init(control.placed[slot], kLanes);
     init(control.filled[slot], kLanes);
-    init(control.freed[slot], kConsumerWarps + 1 + copy_warps);
+    init(control.freed[slot], 4 * Block::kConsumers + 1 + copy_warps);
   } else {
     init(control.wants_tile, 1);
   }
@@ -54,7 +54,7 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
     if (warp > 1 && block.threads_copy()) copy_by_threads(block, warp - 2);
   } else {
     grow_registers<224>();
-    TileConsumer<decltype(block)>(block, warp - 4).run();
+    if (warp < 4 + 4 * block.kConsumers) TileConsumer<decltype(block)>(block, warp - 4).run();
   }
   // The other block of a pair may still signal this one's barriers.
   if (p.pairing != kAlone) sync_cluster();

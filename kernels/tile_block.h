@@ -14,11 +14,12 @@ struct Ring {
   }
 };
 
-template <Ending kEnd, int kConsumerWidth> struct TileBlock {
+template <Ending kEnd, int kHalfWidth> struct TileBlock {
   static constexpr Ending kEnding = kEnd;
   static constexpr bool kIsDown = !kIsGemm && kEnding == kPlain;
-  static constexpr int kWidth = kConsumerWidth;  // weight rows of each consumer
-  static constexpr int kColumns = consumer_columns(kEnding, kWidth);
+  static constexpr int kWidth = kHalfWidth, kTileColumns = tile_columns(kEnding, kWidth);
+  // Each consumer's rows of weights, and the columns that they give.
+  static constexpr int kConsumers = consumers_of(kWidth), kOwnWidth = consumer_width(kWidth), kColumns = kTileColumns / kConsumers;
   static constexpr int kWeightBytes = 2 * kWidth * kWeightStepBytes;
 
   const Tiled& p;
@@ -32,7 +33,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kOperand) / 8); }
 #endif
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
-  ITFS_DEVICE bool has_one_row_tile() const { return kIsGemm && p.one_row_tile; }
+  ITFS_DEVICE bool has_only_tile() const { return kIsGemm && p.only_tile; }
   ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
   ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
   ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }
@@ -61,7 +62,7 @@ template <Ending kEnd, int kConsumerWidth> struct TileBlock {
   ITFS_DEVICE u8* inbox() const { return store_buffer(kConsumerWarps, 0); }
   ITFS_DEVICE u8* widened(int consumer, int index) const { return inbox() + (2 * consumer + index) * kWidth * kTileStepBytes; }
 
-  ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * 2 * kColumns; }
+  ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * kTileColumns; }
 
   // The output column, and the row of w, behind row i of a stage's weights.
   ITFS_DEVICE int column_of(const Tile& tile, int i) const {

@@ -23,7 +23,7 @@ ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
 }
 
 template <class Block> class TileConsumer {
-  static constexpr int kWidth = Block::kWidth, kSums = kWidth / 2;
+  static constexpr int kWidth = Block::kOwnWidth, kSums = kWidth / 2;
   using Sums = float[kTileMaxBlocks][kSums];
 
  public:
@@ -208,7 +208,7 @@ template <class Block> class TileConsumer {
 
   ITFS_DEVICE void next_stage() {
     stages_.advance(block_.p.stages);
-    stage_ = stages_.index ? stage_ + stage_bytes(kWidth, block_.p.blocks) / 16 : first_stage_;
+    stage_ = stages_.index ? stage_ + stage_bytes(Block::kWidth, block_.p.blocks) / 16 : first_stage_;
   }
 
   template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
@@ -226,7 +226,7 @@ template <class Block> class TileConsumer {
   // Each warp's rows are summed by one block of the cluster, in a fixed order. True in that block.
   ITFS_DEVICE bool sum_across_cluster(Sums& sums, int blocks) const {
     const int split = block_.split(), owner = warp_ % split, rank = cluster_rank();
-    const int pitch = partial_bytes(kWidth, block_.p.blocks) / sizeof(Unit);
+    const int pitch = partial_bytes(Block::kWidth, block_.p.blocks) / sizeof(Unit);
     const Unit* inbox = reinterpret_cast<const Unit*>(block_.inbox()) + warp_ / split * (split - 1) * pitch + lane_index();
     Barrier& summed = control_.summed[warp_];
     wait_for_cluster();
@@ -238,7 +238,7 @@ template <class Block> class TileConsumer {
       }
       return false;
     }
-    if (lane_index() == 0) arrive_and_expect(summed, (split - 1) * partial_bytes(kWidth, blocks));
+    if (lane_index() == 0) arrive_and_expect(summed, (split - 1) * partial_bytes(Block::kWidth, blocks));
     wait(summed, 0);
     for (int other = 1; other < split; ++other, inbox += pitch) {
 #pragma unroll

@@ -6,10 +6,10 @@
 namespace itfs {
 
 template <class Block> class TileEpilogue {
-  static constexpr int kWidth = Block::kWidth, kColumns = Block::kColumns;
+  static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns;
   static constexpr bool kRequantizes = kQuantized && Block::kEnding != kPlain;
   static constexpr int kElementBytes = kRequantizes ? 1 : 2;
-  static constexpr int kPassBytes = store_bytes(Block::kEnding, kWidth), kPassColumns = kPassBytes / kElementBytes;
+  static constexpr int kPassBytes = store_bytes(Block::kEnding, Block::kWidth), kPassColumns = kPassBytes / kElementBytes;
 
  public:
   // `warp` counts the consumers' warps.

@@ -8,7 +8,7 @@ constexpr int kCopyThreads = 64;
 
 // The next tile; its group is negative after the last.
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
-  if (block.has_one_row_tile() && slots.index == 0) return only_tile(block);
+  if (block.has_only_tile() && slots.index == 0) return only_tile(block);
   wait(block.control.placed[slots.index], slots.phase);
   return block.control.slots[slots.index].tile;
 }
@@ -39,7 +39,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const int bytes = Block::kWeightBytes + row_blocks * p.x_box_rows * kTileStepBytes;
   const int claim_step = !kIsGemm && p.counter ? greater(end - kClaimAhead, 0) : -1;
   const u64 weight_policy = cache_policy(tile.shared || !p.read_once), row_policy = cache_policy(true);
-  if (block.has_one_row_tile()) wait_for_previous_kernel();
+  if (block.has_only_tile()) wait_for_previous_kernel();
 #pragma unroll 1
   for (int step = block.first_step(); step < end; ++step, stages.advance(p.stages)) {
     if (!kIsGemm && kPairing == kAlone) arrive_at(step == claim_step, shared_address(&control.wants_tile));
@@ -76,7 +76,7 @@ template <Pairing kPairing, class Block> ITFS_DEVICE void load_tile(const Block&
 }
 
 template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
-  if (block.has_one_row_tile()) prefetch_weights(block);
+  if (block.has_only_tile()) prefetch_weights(block);
   for (Ring slots, stages;; slots.advance(kTileSlots)) {
     const Tile tile = wait_for_tile(block, slots);
     if (tile.group < 0) return;
@@ -91,22 +91,41 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
   }
 }
 
-// Eight threads fetch 128 bytes of a row, and swizzle them as the copy engine would.
-template <class Block> ITFS_DEVICE void gather_step(const Block& block, const Slot& slot, int rows, int step, int stage) {
-  const Input& x = block.p.mm.x;
-  const int thread = thread_index() % kCopyThreads, unit = thread % 8, byte = step * kTileStepBytes + unit * 16;
-  u8* const start = block.stage(stage) + Block::kWeightBytes;
-#pragma unroll 2
-  for (int row = thread / 8 * 4; row < round_up(rows, kTileBlockRows); row += 32) {
-    const Unit sources = *reinterpret_cast<const Unit*>(slot.sources + row);
+// One thread's share of gathering a tile's rows: eight threads fetch 128 bytes of a row, and swizzle
+// them as the copy engine would. All but three instructions a copy are done once for the tile.
+template <class Block> class RowGatherer {
+  static constexpr int kRuns = Block::kGathers ? 2 * kTileMaxBlocks : 1;  // of 32 rows, 4 of them this thread's
+
+ public:
+  ITFS_DEVICE RowGatherer(const Block& block, const Slot& slot) : block_(block) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const bool live = int(sources.words[j]) >= 0 && byte < block.k_bytes();
-      copy_16_bytes(start + (row + j) * kTileStepBytes + (unit ^ (thread / 8 % 2 * 4 + j)) * 16,
-                    x.data + byte + u64(sources.words[j]) * u32(x.stride), live);
+    for (int i = 0; Block::kGathers && i < kRuns; ++i) sources_[i] = *reinterpret_cast<const Unit*>(slot.sources + 32 * i + row_);
+  }
+
+  ITFS_DEVICE void copy(int step, int stage, int rows) const {
+    const Input& x = block_.p.mm.x;
+    const int byte = step * kTileStepBytes + unit_ * 16, least_live = byte < block_.k_bytes() ? 0 : 0x7fffffff;
+    const u8* const from = opaque(x.data + byte);
+    u8* const start = block_.stage(stage) + Block::kWeightBytes + row_ * kTileStepBytes;
+    u32 to[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) to[j] = opaque(shared_address(start) + j * kTileStepBytes + (unit_ ^ (row_ & 4) + j) * 16);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (i > 0 && 32 * i >= rows) break;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const u32 source = sources_[i].words[j];
+        copy_16_bytes(to[j] + 32 * i * kTileStepBytes, from + u64(source) * u32(x.stride), int(source) >= least_live);
+      }
     }
   }
-}
+
+ private:
+  const Block& block_;
+  const int unit_ = thread_index() & 7, row_ = (thread_index() & (kCopyThreads - 1)) / 8 * 4;
+  Unit sources_[kRuns];
+};
 
 // One warp's copies of a tile's scales.
 class ScaleCopier {
@@ -114,30 +133,29 @@ class ScaleCopier {
 
  public:
   template <class Block> ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot) : mm_(block.p.mm) {
-    const int lane = lane_index(), weights = lane / 4 * Block::kWidth + lane % 4 * 32;
+    const int lane = lane_index(), weights = lane / 4 * Block::kOwnWidth + lane % 4 * 32;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = i * kLanes + lane;
       const int source = Block::kGathers ? slot.sources[row] : tile.first_row + row;
       x_index_[i] = row < tile.rows ? scale_index(mm_.x.scales, tile.batch, source, 0) : -1;
     }
-    const bool has_weights = mm_.block_scales.values.data && lane < 8 && block.column_of(tile, weights) < block.n();
-    w_index_ = has_weights ? scale_index(mm_.block_scales, tile.group, block.weight_row(tile, weights), 0) : -1;
+    // Columns past the last get a scale too: what the stage held before could be another expert's NaN.
+    const int row = lesser(block.weight_row(tile, weights), (block.n() << (Block::kEnding == kGated)) - 1);
+    w_index_ = mm_.block_scales.values.data && lane < 8 ? scale_index(mm_.block_scales, tile.group, row, 0) : -1;
   }
 
   ITFS_DEVICE void copy(int step, StageScales& to) const {
     const int lane = lane_index();
-    const float* x = static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride;
+    const float* x = opaque(static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride);
+    const u32 x_to = opaque(shared_address(to.x + lane));
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (x_index_[i] >= 0) copy_float(to.x + i * kLanes + lane, x + x_index_[i]);
-    }
-    if (w_index_ < 0) return;
+    for (int i = 0; i < kRows; ++i) copy_float_if(x_index_[i] >= 0, x_to + i * kLanes * sizeof(float), x + x_index_[i]);
     const Array& w = mm_.block_scales.values;
     const int index = w_index_ + step * mm_.block_scales.column_stride;
     if (kIsGemm || w.dtype == kFp32) {
-      copy_float(&to.w[lane / 4][lane % 4], static_cast<const float*>(w.data) + index);
-    } else {
+      copy_float_if(w_index_ >= 0, shared_address(to.w) + lane * sizeof(float), static_cast<const float*>(w.data) + index);
+    } else if (w_index_ >= 0) {
       to.w[lane / 4][lane % 4] = load_float(w, index);
       __threadfence_block();
     }
@@ -157,14 +175,15 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block, int 
     if (tile.group < 0) break;
     const Slot& slot = control.slots[slots.index];
     const ScaleCopier scales(block, tile, slot);
-    if (block.has_one_row_tile()) wait_for_previous_kernel();
+    const RowGatherer<Block> rows(block, slot);
+    if (block.has_only_tile()) wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = first; step < end; ++step, stages.advance(block.p.stages)) {
       const bool has_turn = kQuantized && (turn ^= 1);
       if (!Block::kGathers && !has_turn) continue;
       wait(control.empty[stages.index], stages.phase ^ 1);
       if (has_turn) scales.copy(step, control.scales[stages.index]);
-      if constexpr (Block::kGathers) gather_step(block, slot, tile.rows, step, stages.index);
+      if constexpr (Block::kGathers) rows.copy(step, stages.index, tile.rows);
       arrive_after_copies(control.full[stages.index]);
     }
     __syncwarp();

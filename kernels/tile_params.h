@@ -42,7 +42,8 @@ struct Tiled {
   Pairing pairing;
   int x_box_rows;      // of one copy: fewer than a block's when x has fewer
   bool read_once;      // weights that no other tile shares are the first to leave L2
-  bool one_row_tile;   // a GEMM so short that cluster i has just one tile, of column i
+  bool only_tile;   // a GEMM so short that each cluster has just one tile
+  int row_tile_shift;  // of such a GEMM: 1 if it has two tiles in each column
   int prefetch_steps;  // of such a GEMM's weights, sent to L2 before anything else is done
   // The down projection starts on the groups before `early_groups` while the up projection ends.
   // Each of up's consumer warps counts itself in `past_early` once it is done with those groups.
@@ -50,10 +51,14 @@ struct Tiled {
   int early_groups, early_arrivals;
 };
 
-// The columns that a consumer writes, and how many bytes of each row it writes at a time.
-ITFS_SHARED_CODE int consumer_columns(Ending ending, int width) { return ending == kGated ? width / 2 : width; }
+// A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
+ITFS_SHARED_CODE int consumers_of(int width) { return width < 64 ? 1 : 2; }
+ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / consumers_of(width); }
+ITFS_SHARED_CODE int tile_columns(Ending ending, int width) { return ending == kGated ? width : 2 * width; }
+
+// How many bytes of each row a consumer writes at a time.
 ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
-  return consumer_columns(ending, width) * (kQuantized && ending != kPlain ? 1 : 2) % 128 ? 64 : 128;
+  return tile_columns(ending, width) / consumers_of(width) * (kQuantized && ending != kPlain ? 1 : 2) % 128 ? 64 : 128;
 }
 
 // The weight rows of one copy. A gated consumer has 64 gate rows, then their 64 up rows.
@@ -65,9 +70,9 @@ ITFS_SHARED_CODE int stage_bytes(int width, int blocks) { return 2 * width * kWe
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
 
 // What one warp sends to the block that sums a split tile, and the room for all that a block gets.
-ITFS_SHARED_CODE int partial_bytes(int width, int blocks) { return blocks * 16 * width * 4; }
+ITFS_SHARED_CODE int partial_bytes(int width, int blocks) { return blocks * 16 * consumer_width(width) * 4; }
 ITFS_SHARED_CODE int inbox_bytes(int width, int blocks, int split) {
-  return ceil_div(kConsumerWarps, split) * (split - 1) * partial_bytes(width, blocks);
+  return ceil_div(4 * consumers_of(width), split) * (split - 1) * partial_bytes(width, blocks);
 }
 
 struct Barrier {

@@ -16,7 +16,9 @@ template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, T
 
 // This block's only tile, when a GEMM is so short that it has one for each cluster.
 template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
-  Tile tile = {0, 0, 0, block.p.mm.groups.rows, cluster_index()};
+  const int shift = block.p.row_tile_shift, rows = block.p.mm.groups.rows, tile_rows = block.p.blocks * kTileBlockRows;
+  const int first = (cluster_index() & shift) * tile_rows;
+  Tile tile = {0, 0, first, shift ? lesser(rows - first, tile_rows) : rows, cluster_index() >> shift, shift > 0};
   take_share_of_pair(block, tile);
   return tile;
 }
@@ -59,7 +61,7 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
     fill_affine(block, tile, slot, 2, mm.bias, tile.group * (n << (Block::kEnding == kGated)), 1, 0);
   }
 #pragma unroll 1
-  for (int i = lane; block.has_column_factors() && i < 2 * Block::kColumns; i += kLanes) {
+  for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
     const int column = block.first_column(tile) + i;
     slot.factors[i] = column >= n ? 0 : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column) : 1;
   }
@@ -73,6 +75,8 @@ ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
     return p.early_groups;
   }
   wait_for_previous_kernel();
+  // Acquiring drops what L1 may hold of later rows' scales, from beside those of the early ones.
+  has_reached(p.past_early, 0);
   return kMaxExperts;
 }
 
@@ -82,17 +86,17 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const Tiled& p = block.p;
   TileControl& control = block.control;
   const int lane = lane_index(), clusters = cluster_count();
-  const int column_tiles = ceil_div(block.n(), 2 * Block::kColumns << (p.pairing == kShareRows));
+  const int column_tiles = ceil_div(block.n(), Block::kTileColumns << (p.pairing == kShareRows));
   TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights), column_tiles);
   int index = cluster_index(), ready_groups = 0;
-  if (!Block::kIsDown && !block.has_one_row_tile()) wait_for_previous_kernel();
+  if (!Block::kIsDown && !block.has_only_tile()) wait_for_previous_kernel();
   let_next_kernel_start();
 
   Ring ring;
   for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
     Tile tile;
     bool found = ring.index == 0;
-    if (block.has_one_row_tile()) {
+    if (block.has_only_tile()) {
       tile = only_tile(block);
     } else {
       while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
@@ -111,7 +115,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (lane == 0) slot.tile = tile;
     arrive(control.placed[ring.index]);
     if (!found) return;
-    if (block.has_one_row_tile()) wait_for_previous_kernel();
+    if (block.has_only_tile()) wait_for_previous_kernel();
     fill_slot(block, tile, slot);
     arrive(control.filled[ring.index]);
 

@@ -33,6 +33,13 @@ inline int check_memory(const itfs_gemm_args& a, i64) {
                    (a.m == 1 || (a.out_stride % 8 == 0 && a.out_stride >= a.n)),
                "the rows of out must be 16-byte aligned and must not overlap");
   ITFS_REQUIRE(a.b_stride >= 0 && a.b_stride < i64(1) << 32, "b_stride must be under 4 GiB");
+  ITFS_REQUIRE((a.a_scale_stride | a.a_scale_block_stride | a.a_scale_group_stride | a.b_scale_stride |
+                a.b_scale_block_stride | a.b_scale_group_stride) >= 0,
+               "the strides of a_scale and b_scale must not be negative");
+  ITFS_TRY(check_elements("a_scale", a.a_scale, kFp32));
+  ITFS_TRY(check_elements("b_scale", a.b_scale, kFp32));
+  ITFS_TRY(check_elements("alpha", a.alpha, kFp32));
+  ITFS_TRY(check_elements("selector", a.layout == kBatched ? nullptr : a.selector, a.selector_dtype));
   const int blocks = (a.k - 1) / kScaleBlock, batches = is_one_of(a.layout, kBatched, kMasked) ? a.groups - 1 : 0;
   ITFS_TRY(check_span("a_scale", batches * a.a_scale_group_stride + (a.m - 1) * a.a_scale_stride + blocks * a.a_scale_block_stride));
   ITFS_TRY(check_span("b_scale", (a.groups - 1) * a.b_scale_group_stride + (a.n - 1) / kScaleBlock * a.b_scale_stride +

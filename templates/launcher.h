@@ -44,6 +44,12 @@ inline bool is_aligned(const void* pointer, int bytes = 16) { return reinterpret
 
 template <class... Others> bool is_one_of(int value, Others... others) { return ((value == int(others)) || ...); }
 
+// For an array whose elements alone must be aligned. It may be null.
+inline int check_elements(const char* name, const void* data, int dtype) {
+  ITFS_REQUIRE(!data || is_aligned(data, bits_of(Dtype(dtype)) / 8), "%s must be aligned to the size of its elements", name);
+  return 0;
+}
+
 // Scales alone are indexed in 32 bits, which keeps the mainloops short. 2^31 of them cover 256 GiB.
 inline int check_span(const char* name, i64 last_index) {
   ITFS_REQUIRE(last_index < i64(1) << 31, "the elements of %s must lie within 8 GiB", name);

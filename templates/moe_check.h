@@ -66,6 +66,17 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
                "the rows of output must be 16-byte aligned and must not overlap");
   ITFS_REQUIRE(a.w1 && a.w2 && (kIsCpu || (is_aligned(a.w1) && is_aligned(a.w2))), "w1 and w2 must be 16-byte aligned");
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
+  ITFS_REQUIRE(a.a8_scale_stride >= 0 && a.a8_scale_block_stride >= 0, "the strides of a8_scale must not be negative");
+  ITFS_TRY(check_elements("topk_ids", a.topk_ids, a.topk_ids_dtype));
+  ITFS_TRY(check_elements("topk_weight", a.topk_weight, a.topk_weight_dtype));
+  ITFS_TRY(check_elements("expert_mask", a.expert_mask, a.expert_mask_dtype));
+  ITFS_TRY(check_elements("fc1_scale", a.fc1_scale, a.fc1_scale_dtype));
+  ITFS_TRY(check_elements("fc2_scale", a.fc2_scale, a.fc2_scale_dtype));
+  ITFS_TRY(check_elements("fc2_smooth_scale", a.fc2_smooth_scale, a.fc2_smooth_scale_dtype));
+  ITFS_TRY(check_elements("w1_bias", a.w1_bias, a.w1_bias_dtype));
+  ITFS_TRY(check_elements("w2_bias", a.w2_bias, a.w2_bias_dtype));
+  ITFS_TRY(check_elements("a8_scale", a.a8_scale, kFp32));
+  ITFS_TRY(check_elements("per_tensor_quant_scale", a.per_tensor_quant_scale, kFp32));
   ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride + (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
   ITFS_REQUIRE(a.topk_ids && a.topk_weight, "topk_ids and topk_weight must not be NULL");
   ITFS_REQUIRE(a.workspace && is_aligned(a.workspace) && a.workspace_bytes >= workspace_bytes,

@@ -95,7 +95,7 @@ inline void rewrite_input(Prepare& p, Matmul& mm, Dtype dtype, u8* to) {
 
 inline int launch_prepare(Gpu& gpu, const Prepare& p) {
   const i64 stretches = p.out ? input_rows(p) * i64(ceil_div(p.k, kPrepareColumns)) : 0;
-  const i64 blocks = p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
+  const i64 blocks = p.one_scale ? input_rows(p) : p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
   return gpu.launch(prepare_kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
 }
 
@@ -158,6 +158,7 @@ inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
     if (takes_ready_rows(plan.stream[i].rows) && (kQuantized || ready.rows_are_pairs)) {
       if (i) ready.routing.tokens = mm.groups.rows;
       rewrite_wide(ready, mm, kWidened, i ? s.inner : s.parts, s.row_scales);
+      ready.one_scale = kQuantized && plan.stream[i].form == kUsual;
       ITFS_TRY(launch_prepare(gpu, ready));
     }
     ITFS_TRY(launch_stream(gpu, mm, layer.routing, plan.stream[i], ready.out && ready.rows_are_pairs));

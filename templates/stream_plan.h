@@ -28,11 +28,14 @@ inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
 inline int preferred_split(const Matmul& mm, Load load, int processors, const StreamPlan& plan) {
   const i64 teams = i64(load.groups) * ceil_div(mm.n, plan.warp_columns);
   // Narrower blocks stage the activations more often, which costs more when they must be converted.
-  const i64 longest_block = 1024 * (kQuantized ? 512 + 256 * i64(load.rows) : 128 + 64 * i64(load.rows));
+  const i64 longest_block = 1024 * (kQuantized ? 384 + 128 * i64(load.rows) : 128 + 64 * i64(load.rows));
+  const int enough_blocks = kQuantized ? processors * 7 / 5 : 2 * processors;
   int shift = 0;
   for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
-    const bool fills = (teams << shift) / kStreamWarps >= (load.rows > 1 && kQuantized ? 2 : 5) * processors / 2;
-    if (fills && i64(row_bytes(mm)) * 32 * kStreamWarps >> shift <= longest_block) break;
+    const bool fills = (teams << shift) / kStreamWarps >= enough_blocks;
+    // Two blocks run on an SM at once, and a second wave that is under half full wastes most of its time.
+    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift, blocks = (teams << shift) / kStreamWarps;
+    if (fills && block_bytes <= longest_block && (blocks <= 2 * processors || blocks >= 3 * processors)) break;
   }
   return shift;
 }
@@ -45,7 +48,11 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
     const int rows = preferred_rows(role, routing, load);
     plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 24, 1}) : knobs.choose_among(rows, {8, 16, 24});
   }
-  if (kQuantized && plan.rows == 8 && is_one_of(role, kUp, kDown) && knobs.choose(row_bytes(mm) <= 512 && kWeights == kInt4, 2)) plan.form = kLight;
+  if (plan.form == kUsual && plan.rows > 8 && (role == kGemm || mm.block_scales.values.data)) {
+    plan.form = kBlocks;
+    if (role != kGemm) plan.rows = 16;
+  }
+  if (kQuantized && role == kDown && plan.rows == 8 && knobs.choose(kWeights == kInt4 && row_bytes(mm) <= 512, 2)) plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
   if (role == kDownByToken) {
@@ -68,9 +75,11 @@ inline Kernel& stream_kernel(const StreamPlan& plan) {
       {{"itfs_stream_up_1"}, {"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}},
       {{}, {"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}},
       {{}, {"itfs_stream_down_by_token"}}};
-  static Kernel others[][2] = {{{"itfs_stream_up_fine"}, {"itfs_stream_down_fine"}},
-                               {{"itfs_stream_up_light"}, {"itfs_stream_down_light"}}};
-  return plan.form == kUsual ? usual[plan.role][plan.rows / 8] : others[plan.form == kLight][plan.role == kDown];
+  static Kernel others[][2] = {{{"itfs_stream_up_blocks"}, {"itfs_stream_down_blocks"}},  // [form][is down]
+                               {{"itfs_stream_up_fine"}, {"itfs_stream_down_fine"}},
+                               {{}, {"itfs_stream_down_light"}}};
+  if (plan.form == kUsual || plan.role == kGemm) return usual[plan.role][plan.rows / 8];
+  return others[plan.form - kBlocks][plan.role == kDown];
 }
 
 inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan, bool rows_are_pairs) {

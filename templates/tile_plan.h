@@ -12,7 +12,7 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, store_buffers, prefetch_steps;
-  bool dynamic, one_row_tile, read_once, fetch_256;
+  bool dynamic, only_tile, read_once, fetch_256;
 };
 
 // What ties a MoE layer's two launches together.
@@ -31,7 +31,7 @@ inline bool tile_can_multiply(const Matmul& mm) {
 }
 
 inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
-  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) * ceil_div(mm.n, 2 * consumer_columns(ending_of(mm), width));
+  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) * ceil_div(mm.n, tile_columns(ending_of(mm), width));
 }
 
 // A cluster must fit within one GPC, and most of those have 16 SMs.
@@ -93,19 +93,22 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
 inline int cluster_size(const TilePlan& plan) { return plan.pairing == kAlone ? plan.split : 2; }
 
 inline int column_tiles(const Matmul& mm, const TilePlan& plan) {
-  return ceil_div(mm.n, 2 * consumer_columns(plan.ending, plan.width) << (plan.pairing == kShareRows));
+  return ceil_div(mm.n, tile_columns(plan.ending, plan.width) << (plan.pairing == kShareRows));
 }
 
-inline bool has_one_row_tile(const Matmul& mm, const TilePlan& plan, int processors) {
-  const int rows = plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights);
-  return mm.groups.layout == kBatched && mm.groups.count == 1 && mm.groups.rows <= rows &&
-         (plan.split > 1 || column_tiles(mm, plan) * cluster_size(plan) <= processors);
+inline int row_tiles(const Matmul& mm, const TilePlan& plan) {
+  return ceil_div(mm.groups.rows, plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights));
+}
+
+inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors) {
+  return mm.groups.layout == kBatched && mm.groups.count == 1 && row_tiles(mm, plan) <= 2 &&
+         (plan.split > 1 || row_tiles(mm, plan) * column_tiles(mm, plan) * cluster_size(plan) <= processors);
 }
 
 // Two SMs share a port to L2, which can't feed both at full rate unless they share what it brings.
 inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
   const int tile_rows = plan.blocks * kTileBlockRows;
-  if (plan.split > 1 || load.rows <= tile_rows || processors < 2) return kAlone;
+  if (plan.split > 1 || load.rows <= greater(tile_rows, 128) || processors < 2) return kAlone;
   const bool pairs_fill = load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
   return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
 }
@@ -125,7 +128,7 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const bool floods = !is_gemm && plan.ending == kPlain && 8 * load.rows > k_bytes;
   const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
-  const int cache = knobs.choose(!floods + 2 * (!is_gemm && is_light), 4);
+  const int cache = knobs.choose(!floods + 2 * (!is_gemm && (is_light || (plan.ending != kPlain && load.rows <= 96))), 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
   // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
@@ -135,8 +138,8 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(ends_often ? 4 : 1, {1, 2, 4}) : 1;
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
-  plan.one_row_tile = has_one_row_tile(mm, plan, processors);
-  if (plan.one_row_tile) {
+  plan.only_tile = has_only_tile(mm, plan, processors);
+  if (plan.only_tile) {
     plan.stages = lesser(plan.stages, knobs.choose_among(12, {3, 4, 6, 12}));
     plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
   }
@@ -191,13 +194,13 @@ inline Kernel& tile_kernel(const TilePlan& plan) {
 }
 
 inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLinks& links) {
-  const int cluster = cluster_size(plan), tile_rows = plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights);
-  const i64 most_tiles = i64(mm.groups.count) * ceil_div(mm.groups.rows, tile_rows) * column_tiles(mm, plan);
+  const int cluster = cluster_size(plan);
+  const i64 most_tiles = i64(mm.groups.count) * row_tiles(mm, plan) * column_tiles(mm, plan);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
   if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
   Tiled p = {{}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
              plan.store_buffers, plan.split, ceil_div(steps_of(mm), plan.split), plan.pairing,
-             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, plan.one_row_tile,
+             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, plan.only_tile, row_tiles(mm, plan) == 2,
              plan.prefetch_steps, links.counters ? links.counters + 2 : nullptr, links.early_groups, links.early_arrivals};
   ITFS_TRY(encode_maps(p, plan));
   Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
