@@ -5,7 +5,9 @@
 namespace itfs {
 
 // x * sigmoid(y), given y * -log2(e).
-ITFS_DEVICE float times_sigmoid(float x, float exponent) { return x * fast_reciprocal(1 + fast_exp2(exponent)); }
+ITFS_DEVICE float times_sigmoid(float x, float exponent) {
+  return x * fast_reciprocal(1 + fast_exp2(exponent));
+}
 
 ITFS_DEVICE float silu(float x) { return times_sigmoid(x, x * -1.44269504f); }
 

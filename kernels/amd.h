@@ -6,9 +6,10 @@
 #define ITFS_DEVICE __attribute__((device, always_inline)) inline
 #define ITFS_BLOCK_SHARED __attribute__((shared))
 // Defines a kernel whose one argument is `p`. Two waves share a SIMD, which leaves each 256 registers.
-#define ITFS_KERNEL(name, Params, threads, blocks_per_sm)                                          \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) \
-  void name(const Params p)
+#define ITFS_KERNEL(name, Params, threads, blocks_per_sm)                                                 \
+  extern "C"                                                                                              \
+      __attribute__((global, amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(2))) void \
+      name(const Params p)
 
 namespace itfs {
 

@@ -32,7 +32,8 @@ ITFS_DEVICE void combine(const Combine& p) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = read_lane(rows, first + i);
-      if (row >= 0 && unit < units) load_streaming<4>(parts[i].words, p.parts + (row * i64(units) + unit) * sizeof(Unit));
+      if (row >= 0 && unit < units)
+        load_streaming<4>(parts[i].words, p.parts + (row * i64(units) + unit) * sizeof(Unit));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

@@ -53,7 +53,9 @@ ITFS_DEVICE int cluster_count() {
 // Orders nothing but what publish_barriers() has.
 ITFS_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 ITFS_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-ITFS_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+ITFS_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 ITFS_DEVICE u32 address_in_block(int rank, const void* pointer) {
   u32 address;
@@ -75,13 +77,15 @@ ITFS_DEVICE void arrive(Barrier& barrier) {
 
 // Arrives, if `condition` holds and without a branch, at a shared_address() or an address_in_block().
 ITFS_DEVICE void arrive_at(bool condition, u32 address) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(int(condition)),
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
+                   int(condition)),
                "r"(address)
                : "memory");
 }
 
 ITFS_DEVICE void arrive_and_expect(Barrier& barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(bytes)
                : "memory");
 }
 
@@ -110,7 +114,8 @@ ITFS_DEVICE void wait(Barrier& barrier, int phase) {
     if (u32(clock()) - start > 1u << 31) __trap();
   }
 #else
-  while (!try_wait(barrier, phase)) {}
+  while (!try_wait(barrier, phase)) {
+  }
 #endif
 }
 
@@ -122,21 +127,24 @@ ITFS_DEVICE void sync_warps(int number, int warps) {
 // ---- Copies by threads
 
 ITFS_DEVICE void copy_float_if(bool condition, u32 to, const float* from) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(condition)),
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(
+                   int(condition)),
                "r"(to), "l"(from));
 }
 
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
 }
 
 // Writes four floats to another block of the cluster, and counts them on its barrier. Neighbours are
 // swapped: in order, they would be tied to the register banks of the products that are added to them.
 ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                   address_in_block(rank, to)),
-               "f"(values[1]), "f"(values[0]), "f"(values[3]), "f"(values[2]), "r"(address_in_block(rank, &barrier))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address_in_block(rank, to)),
+      "f"(values[1]), "f"(values[0]), "f"(values[3]), "f"(values[2]), "r"(address_in_block(rank, &barrier))
+      : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
@@ -168,18 +176,21 @@ ITFS_DEVICE void prefetch_box(const TensorMap& map, Box box) {
 }
 
 // For two blocks, it delivers the box to the same place in both of a pair.
-template <int kBlocks> ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
+template <int kBlocks>
+ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
   if constexpr (kBlocks == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-                 "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3)),
-                 "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3)),
+        "l"(policy)
+        : "memory");
   }
 }
 
@@ -205,12 +216,16 @@ template <int kPending> ITFS_DEVICE void wait_for_stores() {
 ITFS_DEVICE void signal_after_stores(int* counter) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
   __syncwarp();
-  if (threadIdx.x % kLanes == 0) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+  if (threadIdx.x % kLanes == 0)
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 ITFS_DEVICE bool has_reached(const int* counter, int count) {
   int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;" : "=r"(value) : "l"(counter) : "memory");
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;"
+               : "=r"(value)
+               : "l"(counter)
+               : "memory");
   return value >= count;
 }
 

@@ -87,10 +87,14 @@ ITFS_DEVICE Unit pack_unit(Dtype dtype, const float (&values)[8]) {
 
 // ---- Quantising
 
-ITFS_SHARED_CODE float largest_of(Dtype dtype) { return dtype == kInt8 ? 127 : dtype == kFp8fnuz ? 240 : 448; }
+ITFS_SHARED_CODE float largest_of(Dtype dtype) {
+  return dtype == kInt8 ? 127 : dtype == kFp8fnuz ? 240 : 448;
+}
 
 // The floor keeps the reciprocal of an all-zero block's scale finite.
-ITFS_DEVICE float scale_for(Dtype dtype, float largest) { return max_or_nan(largest, 1e-30f) * (1 / largest_of(dtype)); }
+ITFS_DEVICE float scale_for(Dtype dtype, float largest) {
+  return max_or_nan(largest, 1e-30f) * (1 / largest_of(dtype));
+}
 
 // The nearest value that an 8-bit dtype has, saturating.
 template <Dtype kDtype> ITFS_DEVICE float round_to(float value) {

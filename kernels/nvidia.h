@@ -65,10 +65,13 @@ ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_s
 
 // Copies to shared memory, which have landed after wait_for_copies(). One that is not `live` writes zeros.
 ITFS_DEVICE void copy_16_bytes(u32 to, const void* from, bool live) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0));
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(live ? 16 : 0));
 }
 
-ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) { copy_16_bytes(shared_address(to), from, live); }
+ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
+  copy_16_bytes(shared_address(to), from, live);
+}
 
 ITFS_DEVICE void copy_float(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from));
@@ -162,10 +165,11 @@ ITFS_DEVICE int mma_quarter(int lane) { return lane & 3; }
 ITFS_DEVICE int mma_sum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
 ITFS_DEVICE int mma_sum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
 
-#define ITFS_MMA(type)                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "               \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                 \
+#define ITFS_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
       : "r"(w[0][0]), "r"(w[1][0]), "r"(w[0][1]), "r"(w[1][1]), "r"(x0), "r"(x1))
 
 template <Dtype kDtype> ITFS_DEVICE void mma(float (&sums)[4], const u32 (&w)[kLaneRows][2], u32 x0, u32 x1) {
@@ -176,10 +180,11 @@ template <Dtype kDtype> ITFS_DEVICE void mma(float (&sums)[4], const u32 (&w)[kL
   }
 }
 
-#define ITFS_MMA_BYTES(types, code, sums)                                                       \
-  asm("mma.sync.aligned.m16n8k32.row.col." types " "                                            \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
-      : code(sums[0]), code(sums[1]), code(sums[2]), code(sums[3])                              \
+#define ITFS_MMA_BYTES(types, code, sums)                               \
+  asm("mma.sync.aligned.m16n8k32.row.col." types                        \
+      " "                                                               \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : code(sums[0]), code(sums[1]), code(sums[2]), code(sums[3])      \
       : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "r"(x[i]), "r"(x[i + 1]))
 
 // Multiplies kWords words of each operand from each lane: any dtype but int4.

@@ -107,7 +107,7 @@ struct Matmul {
   i64 w_stride, w_group_stride;  // in bytes
   int n, k;                      // n counts output columns: gated weights have 2n rows
   bool gated;
-  bool prepared;  // w is [k / 128, n, 128], rows permuted by 32
+  bool prepared;          // w is [k / 128, n, 128], rows permuted by 32
   Scales block_scales;    // vary along k
   Scales channel_scales;  // don't
   Array bias;             // [groups, rows of w]
@@ -142,14 +142,17 @@ enum StreamRole : int {
 enum StreamForm : int {
   kUsual,
   kBlocks,  // over 8 rows, and scales that vary along K: in kUsual, such rows have one scale each
-  kFine,   // scale blocks are narrower than 128
-  kLight,  // fewer registers, so that a third block on the SM hides the fixed costs of short rows
+  kFine,    // scale blocks are narrower than 128
+  kLight,   // fewer registers, so that a third block on the SM hides the fixed costs of short rows
 };
 
 #ifdef ITFS_WEIGHTS
 // What a warp loads of each row at a time: as much as the registers hold beside the sums of `rows` rows.
 ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
-  return greater(form == kFine ? 0 : form != kUsual || (rows > 8 && kWeights == kInt4) ? 128 : 256, kScaleBlock * bits_of(kWeights) / 8);
+  return greater(form == kFine                                       ? 0
+                 : form != kUsual || (rows > 8 && kWeights == kInt4) ? 128
+                                                                     : 256,
+                 kScaleBlock * bits_of(kWeights) / 8);
 }
 #endif
 

@@ -9,7 +9,8 @@ namespace itfs {
 // The 8-bit dtype that activations are quantised to, where the tensor cores take one.
 constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
-ITFS_DEVICE void store_quantized(const Prepare& p, const Input& x, int row, int column, float (&values)[8], float scale) {
+ITFS_DEVICE void store_quantized(const Prepare& p, const Input& x, int row, int column, float (&values)[8],
+                                 float scale) {
   // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
   constexpr bool kHalves = kWeights == kFp8 && kNarrow == kFp8fnuz;
   float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
@@ -18,21 +19,25 @@ ITFS_DEVICE void store_quantized(const Prepare& p, const Input& x, int row, int 
   if (column >= p.k) return;
   u64 bytes = 0;
 #pragma unroll
-  for (int i = 0; i < 8; i += 2) bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
+  for (int i = 0; i < 8; i += 2)
+    bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
   const int block = column >> kScaleShift, within = column & (kScaleBlock - 1);
-  *reinterpret_cast<u64*>(p.out + (row * i64(p.k) << p.spread) + ((block * kScaleBlock << p.spread) + within)) = bytes;
+  *reinterpret_cast<u64*>(p.out + (row * i64(p.k) << p.spread) +
+                          ((block * kScaleBlock << p.spread) + within)) = bytes;
   if (within == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + block] = block_scale * scale;
 }
 
 ITFS_DEVICE void store_widened(const Prepare& p, int row, int column, const ScaledUnit& wide) {
   if (column >= p.k) return;
   reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = wide.unit;
-  if (column % kScaleBlock == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = wide.scale;
+  if (column % kScaleBlock == 0)
+    p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = wide.scale;
 }
 
 // Rewrites kUnits units of each lane, from column `first`.
 template <int kUnits>
-ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, int row, int source, int expert, int first) {
+ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, int row, int source, int expert,
+                               int first) {
   ScaledUnit raw[kUnits] = {};
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
@@ -76,7 +81,8 @@ ITFS_DEVICE void rewrite_input(const Prepare& p, u32 stretch) {
     return;
   }
 #pragma unroll 1
-  for (int done = 0; done < kPrepareColumns; done += kLanes * 8) rewrite_units<1>(p, x, widens, row, source, expert, first + done);
+  for (int done = 0; done < kPrepareColumns; done += kLanes * 8)
+    rewrite_units<1>(p, x, widens, row, source, expert, first + done);
 }
 
 // A block widens one row to FP16 with one scale: it finds the largest value, then reads the row again.
@@ -99,7 +105,8 @@ ITFS_DEVICE void widen_row(const Prepare& p, int row) {
       for (int i = 0; i < 8; ++i) largest = max_or_nan(largest, magnitude(values[i] *= varies ? scale : 1));
       if (pass == 0) continue;
       const float undo = fit_to_fp16(values, largest);
-      reinterpret_cast<Unit*>(p.out + row * 2 * i64(p.k))[column >> 3] = in_weight_order<kWeights>(pack_unit(kFp16, values));
+      reinterpret_cast<Unit*>(p.out + row * 2 * i64(p.k))[column >> 3] =
+          in_weight_order<kWeights>(pack_unit(kFp16, values));
       if (column == 0) p.out_scales[row] = undo * (varies ? 1 : scale);
     }
     if (pass == 1) break;

@@ -45,7 +45,9 @@ ITFS_DEVICE void route(const Prepare& p) {
   const Routing& routing = p.routing;
   const int pairs = routing.tokens * routing.topk, share = ceil_div(pairs, p.route_blocks);
   const int first = block_x() * share, end = lesser(first + share, pairs);
-  const auto to_local = [&](int expert) { return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert; };
+  const auto to_local = [&](int expert) {
+    return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert;
+  };
 
   for (int i = thread_index(); i < kMaxExperts; i += kPrepareThreads) shared.next[i] = shared.later[i] = 0;
   if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
@@ -57,14 +59,16 @@ ITFS_DEVICE void route(const Prepare& p) {
   };
   // Every block reads all the ids, so dense ones are read 16 bytes at a time.
   const int unit_shift = routing.ids.dtype == kInt32 ? 2 : 1;
-  const bool dense = routing.ids_stride == routing.topk && reinterpret_cast<u64>(routing.ids.data) % sizeof(Unit) == 0;
+  const bool dense =
+      routing.ids_stride == routing.topk && reinterpret_cast<u64>(routing.ids.data) % sizeof(Unit) == 0;
   const int units = dense ? pairs >> unit_shift : 0;
   constexpr int kAtOnce = 4;
 #pragma unroll 1
   for (int base = thread_index(); base < units; base += kAtOnce * kPrepareThreads) {
     Unit ids[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ids[i] = static_cast<const Unit*>(routing.ids.data)[lesser(base + i * kPrepareThreads, units - 1)];
+    for (int i = 0; i < kAtOnce; ++i)
+      ids[i] = static_cast<const Unit*>(routing.ids.data)[lesser(base + i * kPrepareThreads, units - 1)];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int unit = base + i * kPrepareThreads;
@@ -73,11 +77,13 @@ ITFS_DEVICE void route(const Prepare& p) {
 #pragma unroll
       for (int j = 0; j < 4 && unit_shift == 2; ++j) count(4 * unit + j, words[j]);
 #pragma unroll
-      for (int j = 0; j < 2 && unit_shift == 1; ++j) count(2 * unit + j, words[2 * j] | u64(words[2 * j + 1]) << 32);
+      for (int j = 0; j < 2 && unit_shift == 1; ++j)
+        count(2 * unit + j, words[2 * j] | u64(words[2 * j + 1]) << 32);
     }
   }
 #pragma unroll 1
-  for (int pair = (units << unit_shift) + thread_index(); pair < pairs; pair += kPrepareThreads) count(pair, id_of_pair(routing, pair));
+  for (int pair = (units << unit_shift) + thread_index(); pair < pairs; pair += kPrepareThreads)
+    count(pair, id_of_pair(routing, pair));
   sync_block();
   if (warp_index() == 0) find_offsets(p, shared);
   sync_block();

@@ -17,7 +17,8 @@ ITFS_DEVICE i64 pair_index(const Routing& routing, i64 stride, int pair) {
 ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
   const i64 index = pair_index(routing, routing.ids_stride, pair);
   const Array& ids = routing.ids;
-  return ids.dtype == kInt32 ? static_cast<const u32*>(ids.data)[index] : static_cast<const i64*>(ids.data)[index];
+  return ids.dtype == kInt32 ? static_cast<const u32*>(ids.data)[index]
+                             : static_cast<const i64*>(ids.data)[index];
 }
 
 // The global expert that an id names, or -1.
@@ -33,7 +34,9 @@ ITFS_DEVICE u32 weight_bits_of_pair(const Routing& routing, int pair) {
   return load_bits(routing.weights, pair_index(routing, routing.weights_stride, pair));
 }
 
-ITFS_DEVICE bool is_here(const Routing& routing, int expert) { return load_integer(routing.mask, expert) == 1; }
+ITFS_DEVICE bool is_here(const Routing& routing, int expert) {
+  return load_integer(routing.mask, expert) == 1;
+}
 
 // A global expert's index in the weights, or -1. A whole warp calls it, with one expert.
 ITFS_DEVICE int local_expert(const Routing& routing, int expert) {

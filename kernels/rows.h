@@ -29,7 +29,8 @@ class TileCursor {
     tile.rows = rows, tile.column = place;
     if (row_tiles > 1) {
       // Tiles that run at the same time cover a band of rows, so that L2 holds both operands.
-      const u32 band = place / (kBand * column_tiles_) * kBand, band_tiles = lesser(u32(kBand), row_tiles - band);
+      const u32 band = place / (kBand * column_tiles_) * kBand,
+                band_tiles = lesser(u32(kBand), row_tiles - band);
       place -= band * column_tiles_;
       const u32 row_tile = band + place % band_tiles;
       tile.column = place / band_tiles;

@@ -122,8 +122,8 @@ template <StagedMode kMode> ITFS_DEVICE void run_staged(const Staged& p) {
   Tile tile;
   for (int index = first_tile(); cursor.seek(index, tile); index += grid_x()) {
     // Tells the compiler that the lanes agree, so that these take scalar registers.
-    tile = {read_lane(tile.group, 0), read_lane(tile.batch, 0), read_lane(tile.first_row, 0),
-            read_lane(tile.rows, 0), read_lane(tile.column, 0), tile.shared};
+    tile = {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
+            read_lane(tile.rows, 0),  read_lane(tile.column, 0), tile.shared};
     if (tile.group < 0) continue;
     const TileWeights weights = {tile.column * columns, mm.n, gated};
     StagedLoop<kMode> loop;

@@ -29,8 +29,9 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   using Rows = typename Loop::Rows;
 
  public:
-  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared)
-      : p_(p), mm_(p.mm), shared_(shared) { take_share(); }
+  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared) : p_(p), mm_(p.mm), shared_(shared) {
+    take_share();
+  }
 
   ITFS_DEVICE void run() {
     if constexpr (kAlone) {
@@ -136,8 +137,11 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     const int column = team_column();
     const int columns = lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
     const int first = columns ? column : 0, second_count = gated() ? columns : greater(columns - 16, 0);
-    work_ = {{first, gated() ? first + mm_.n : second_count ? first + 16 : 0},
-            {lesser(columns, 16), second_count}, warp_ - (team_ << p_.split_shift)};
+    work_ = {{first, gated()        ? first + mm_.n
+                     : second_count ? first + 16
+                                    : 0},
+             {lesser(columns, 16), second_count},
+             warp_ - (team_ << p_.split_shift)};
   }
 
   // The row of w that a lane looks after outside the mainloop, or -1.
@@ -164,7 +168,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   // Spells out what a role's input can't be, so that the code for it is dropped.
   ITFS_DEVICE Input input() const {
     const Input& x = mm_.x;
-    if (kRole == kGemm) return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
+    if (kRole == kGemm)
+      return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
     if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride};
     return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
   }
@@ -202,7 +207,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
       if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, group * (mm_.n << gated()) + row);
     }
     if constexpr (kRole == kUp) {
-      if (mm_.out_smooth.data && own_column() < mm_.n) factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
+      if (mm_.out_smooth.data && own_column() < mm_.n)
+        factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
       if (!kRowsAreReady && mm_.x.smooth.data && thread == 0) {
         const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
         prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
@@ -214,7 +220,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     }
 
     if (Loop::kScalesRows && thread < count) {
-      copy_float(shared_.row_scales + thread, static_cast<const float*>(mm_.x.scales.values.data) + source_row(first + thread));
+      copy_float(shared_.row_scales + thread,
+                 static_cast<const float*>(mm_.x.scales.values.data) + source_row(first + thread));
     }
 
     for (; rows.first() < mm_.k; rows.next_chunk()) {
@@ -231,10 +238,12 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
 #pragma unroll
     for (int i = 0; i < 2 * loop.kTokenTiles * 4; ++i) {
       const int tile = i % 2, t = i / 8, j = i / 2 % 4;
-      shared_.sums[warp_][t * kMmaTokens + mma_sum_token(lane, j)][tile * 16 + mma_sum_row(lane, j)] = loop.sums[tile][t][j];
+      shared_.sums[warp_][t * kMmaTokens + mma_sum_token(lane, j)][tile * 16 + mma_sum_row(lane, j)] =
+          loop.sums[tile][t][j];
     }
     if (lane < 32) {
-      shared_.scales[warp_][lane] = kRole == kGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
+      shared_.scales[warp_][lane] =
+          kRole == kGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
       shared_.biases[warp_][lane] = kRole == kGemm ? 0 : decode_or(0, mm_.bias, bias);
     }
     if (kIsDown && thread < count) shared_.row_weights[thread] = decode(p_.routing.weights.dtype, factor);
@@ -272,10 +281,12 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     const int team = local >> p_.warp_shift, row = local - (team << p_.warp_shift);
     if (column >= mm_.n) return;
 #pragma unroll 1
-    for (int token = thread_index() >> p_.block_shift; token < count; token += kStreamThreads >> p_.block_shift) {
+    for (int token = thread_index() >> p_.block_shift; token < count;
+         token += kStreamThreads >> p_.block_shift) {
       float value = total(team, token, row);
       if (kRole == kDown) value *= shared_.row_weights[token];
-      if (kRole == kUp) value = activate(mm_.activation, value) * (gated() ? total(team, token, row + 16) : 1) * smooth;
+      if (kRole == kUp)
+        value = activate(mm_.activation, value) * (gated() ? total(team, token, row + 16) : 1) * smooth;
       store(group, result_row(first + token), column, value);
     }
   }

@@ -27,7 +27,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   static constexpr int kUnitWords = bits_of(kWeights) / 4;
   static constexpr int kPieceWords = kPieceUnits * kUnitWords;
   static constexpr int kPieces = 4 / kPieceUnits;  // of a lane, in a step
-  static constexpr int kScales = kIsFine ? 4 : 1;    // of a tile, in a step
+  static constexpr int kScales = kIsFine ? 4 : 1;  // of a tile, in a step
   static constexpr int kBatchSteps = stream_batch_bytes(kRows, kForm) / kStepBytes;
   static constexpr int kBatch = kBatchSteps * kStep;
 
@@ -49,7 +49,8 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       scale_indices_[tile] = scale_index(mm.block_scales, 0, work.first_rows[tile], 0);
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
-        const int row = work.first_rows[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
+        const int row =
+            work.first_rows[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
         rows_[tile][r] = start + u32(is_prepared() ? prepared_row(row) : row) * u64(u32(mm.w_stride));
       }
     }
@@ -101,8 +102,9 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 #pragma unroll
       for (int i = 0; i < kBatchSteps * kPieces; ++i) {
         if (i * kPieceUnits * 32 < ends_[tile] - k_) {
-          load_streaming<kPieceWords>(&words_[tile][r][i * kPieceWords],
-                                      rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
+          load_streaming<kPieceWords>(
+              &words_[tile][r][i * kPieceWords],
+              rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
         }
       }
       rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
@@ -113,7 +115,8 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       const int block = column >> (kIsFine ? scales.column_shift : kScaleShift);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        scale_bits_[2 * i + tile] = load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
+        scale_bits_[2 * i + tile] =
+            load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
       }
     }
   }
@@ -125,27 +128,31 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   ITFS_DEVICE void multiply(const Rows& rows, int step) {
     const int lane = lane_index();
-    const Unit* x[kTokenTiles];
+    u32 cursors[kTokenTiles];
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      x[t] = rows.units(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step) + mma_quarter(lane);
+      cursors[t] =
+          rows.cursor(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step, mma_quarter(lane));
     }
 #pragma unroll
     for (int block = 0; block < kBatchSteps * kScales; ++block) {
       float parts[2][kTokenTiles][4] = {};
 #pragma unroll
-      for (int i = 0; i < 4 / kScales; ++i) multiply_unit(kScalesSteps ? parts : sums, x, block * 4 / kScales + i);
+      for (int i = 0; i < 4 / kScales; ++i)
+        multiply_unit(kScalesSteps ? parts : sums, rows, cursors, block * 4 / kScales + i);
       const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
       for (int i = 0; kScalesSteps && i < 2 * kTokenTiles * 4; ++i) {
         const int tile = i % 2, t = i / 8, j = i / 2 % 4;
         const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j)];
-        sums[tile][t][j] += parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
+        sums[tile][t][j] +=
+            parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
       }
     }
   }
 
-  ITFS_DEVICE void multiply_unit(float (&into)[2][kTokenTiles][4], const Unit* const* x, int index) {
+  ITFS_DEVICE void multiply_unit(float (&into)[2][kTokenTiles][4], const Rows& rows, const u32* cursors,
+                                 int index) {
     u32 w[2][2][kLaneRows][2];  // [tile][half of the unit]
 #pragma unroll
     for (int row = 0; row < 2 * kLaneRows; ++row) {
@@ -156,7 +163,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      const Unit unit = x[t][index * 4];
+      const Unit unit = rows.read(cursors[t], index);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int tile = j % 2, half = j / 2;
@@ -166,7 +173,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   }
 
   const Stream& p_;
-  int k_;        // where the batch that is being loaded starts
+  int k_;  // where the batch that is being loaded starts
   bool is_loading_ = true;
   int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
   const u8* rows_[2][kLaneRows];

@@ -10,25 +10,35 @@ constexpr int kStep = kScaleBlock;
 constexpr int kStagedSteps = 128;  // over all rows
 
 struct StagedRows {
-  static constexpr int kPad = 4;  // puts adjacent rows in different banks
-  Unit units[kStagedSteps * kBlockUnits + kStreamMaxRows * kPad];
+  Unit units[kStagedSteps * kBlockUnits];
   float scales[kStagedSteps + kStreamMaxRows];  // [step][row]
 };
 
-// Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk. Unit u of the
-// lanes of quarter q goes to place 4u + q of its step, whatever the size of a piece.
+// Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk.
 template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
   static constexpr int kStride = kStreamThreads / kBlockUnits;
 
  public:
   ITFS_DEVICE Staging(StagedRows& staged, int rows, int k, int split_shift)
-      : staged_(staged), rows_(rows), k_(k), round_(kBatchSteps << split_shift), divider_(rows == 1 ? 65536 : int(65536 * fast_reciprocal(rows)) + 1) {}
+      : staged_(staged),
+        rows_(rows),
+        k_(k),
+        round_(kBatchSteps << split_shift),
+        divider_(rows == 1 ? 65536 : int(65536 * fast_reciprocal(rows)) + 1) {}
 
   ITFS_DEVICE int rows() const { return rows_; }
   ITFS_DEVICE int first() const { return first_; }
   ITFS_DEVICE int end() const { return first_ + steps() * kStep; }
   ITFS_DEVICE void next_chunk() { first_ += capacity() * kStep; }
-  ITFS_DEVICE const Unit* units(int row, int step) const { return staged_.units + row * pitch() + step * kBlockUnits; }
+  // Where a lane's units of a row start, from `step` on.
+  ITFS_DEVICE u32 cursor(int row, int step, int quarter) const {
+    return (row * pitch() + step * kBlockUnits + swizzled(row, quarter * kPieceUnits)) * sizeof(Unit);
+  }
+  ITFS_DEVICE Unit read(u32 cursor, int index) const {
+    const u32 unit = index / kPieceUnits * 4 * kPieceUnits + index % kPieceUnits;
+    const u32 offset = (cursor ^ unit % 8 * sizeof(Unit)) + unit / 8 * 8 * sizeof(Unit);
+    return *reinterpret_cast<const Unit*>(reinterpret_cast<const u8*>(staged_.units) + offset);
+  }
   ITFS_DEVICE const float* scales(int step) const { return staged_.scales + step * rows_; }
 
   // `source(i)` is the row of x that is staged row i. Columns past k become zeros.
@@ -39,7 +49,8 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int index = base + i * kStride;
-        if (index < count() && column_of(index) < k_) raw[i] = fetch_unit(x, group, source(row_of(index)), column_of(index));
+        if (index < count() && column_of(index) < k_)
+          raw[i] = fetch_unit(x, group, source(row_of(index)), column_of(index));
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) put(base + i * kStride, kIsGemm ? widen_unit(x, raw[i], 0) : raw[i]);
@@ -53,13 +64,15 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
     for (int row = u32(thread_index()) / kLanes; row < rows_; row += kStreamWarps) {
       const int from = source(row);
       const Unit* start = reinterpret_cast<const Unit*>(x.data + from * x.stride) + first_ / 8;
-      Unit* to = staged_.units + row * pitch() + own_place() - own_unit();
+      Unit* to = staged_.units + row * pitch() + swizzled(row, own_unit()) - own_unit();
 #pragma unroll 2
-      for (int unit = lane; unit < units; unit += kLanes) copy_16_bytes(to + unit, start + unit, unit * 8 < k_ - first_);
+      for (int unit = lane; unit < units; unit += kLanes)
+        copy_16_bytes(to + unit, start + unit, unit * 8 < k_ - first_);
 #pragma unroll 1
       for (int step = lane; with_scales && step < steps(); step += kLanes) {
         const int index = scale_index(x.scales, 0, from, lesser(first_ + step * kStep, k_ - 1));
-        copy_float(staged_.scales + step * rows_ + row, static_cast<const float*>(x.scales.values.data) + index);
+        copy_float(staged_.scales + step * rows_ + row,
+                   static_cast<const float*>(x.scales.values.data) + index);
       }
     }
   }
@@ -89,17 +102,21 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
     const int most = step_of(kStagedSteps);
     return most & -(most < round_ ? kBatchSteps : round_);
   }
-  ITFS_DEVICE int steps() const { return lesser(capacity(), int(round_up(ceil_div(u32(k_ - first_), kStep), kBatchSteps))); }
+  ITFS_DEVICE int steps() const {
+    return lesser(capacity(), int(round_up(ceil_div(u32(k_ - first_), kStep), kBatchSteps)));
+  }
   ITFS_DEVICE int count() const { return rows_ * steps(); }
-  ITFS_DEVICE int pitch() const { return capacity() * kBlockUnits + StagedRows::kPad; }
+  ITFS_DEVICE int pitch() const { return capacity() * kBlockUnits; }
 
-  static ITFS_DEVICE int own_place() {
-    const int piece = own_unit() / kPieceUnits;
-    return (piece / 4 * kPieceUnits + own_unit() % kPieceUnits) * 4 + piece % 4;
+  // Spreads the units that two rows' lanes read at once over the banks. It keeps each within its 128
+  // bytes, or an asynchronous copy would fall apart into one for each lane.
+  static ITFS_DEVICE int swizzled(int row, int unit) {
+    return unit ^ (row & 1) * (kPieceUnits == 1 ? 4 : 1) ^ (kPieceUnits == 4 ? unit >> 3 << 1 : 0);
   }
 
   ITFS_DEVICE Unit& place_of(int index) const {
-    return staged_.units[row_of(index) * pitch() + step_of(index) * kBlockUnits + own_place()];
+    return staged_
+        .units[row_of(index) * pitch() + step_of(index) * kBlockUnits + swizzled(row_of(index), own_unit())];
   }
 
   ITFS_DEVICE void put(int index, const ScaledUnit& value) const {

@@ -34,7 +34,8 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
 #pragma unroll
   for (u32 i = 0; kQuantized && i < sizeof(block.control.scales) / sizeof(Unit); i += kTileThreads) {
     const u32 unit = i + thread_index(), one = as_bits(1);
-    if (unit * sizeof(Unit) < sizeof(block.control.scales)) reinterpret_cast<Unit*>(block.control.scales)[unit] = {{one, one, one, one}};
+    if (unit * sizeof(Unit) < sizeof(block.control.scales))
+      reinterpret_cast<Unit*>(block.control.scales)[unit] = {{one, one, one, one}};
   }
   if (block.cluster_size() > 1) arrive_in_cluster();
   sync_block();
@@ -63,7 +64,7 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
 }  // namespace itfs
 
 // Empty for weights that wgmma can't take; the launcher never starts it then.
-#define ITFS_TILE_KERNEL(name, ending, width)          \
-  ITFS_KERNEL(name, Tiled, kTileThreads, 1) {          \
-    if constexpr (kHasTile) tile<ending, width>(p);    \
+#define ITFS_TILE_KERNEL(name, ending, width)       \
+  ITFS_KERNEL(name, Tiled, kTileThreads, 1) {       \
+    if constexpr (kHasTile) tile<ending, width>(p); \
   }

@@ -19,7 +19,8 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
   static constexpr bool kIsDown = !kIsGemm && kEnding == kPlain;
   static constexpr int kWidth = kHalfWidth, kTileColumns = tile_columns(kEnding, kWidth);
   // Each consumer's rows of weights, and the columns that they give.
-  static constexpr int kConsumers = consumers_of(kWidth), kOwnWidth = consumer_width(kWidth), kColumns = kTileColumns / kConsumers;
+  static constexpr int kConsumers = consumers_of(kWidth), kOwnWidth = consumer_width(kWidth),
+                       kColumns = kTileColumns / kConsumers;
   static constexpr int kWeightBytes = 2 * kWidth * kWeightStepBytes;
 
   const Tiled& p;
@@ -37,7 +38,9 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
   ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
   ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
   ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }
-  ITFS_DEVICE int end_step() const { return split() > 1 ? lesser(first_step() + p.part_steps, steps()) : steps(); }
+  ITFS_DEVICE int end_step() const {
+    return split() > 1 ? lesser(first_step() + p.part_steps, steps()) : steps();
+  }
 
   // The copy engine can't gather, so threads fetch the rows of an up projection; and all scales.
   static constexpr bool kGathers = kEnding != kPlain;
@@ -60,7 +63,9 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
     return stage(p.stages) + (warp * p.store_buffers + index) * kStoreBufferBytes;
   }
   ITFS_DEVICE u8* inbox() const { return store_buffer(kConsumerWarps, 0); }
-  ITFS_DEVICE u8* widened(int consumer, int index) const { return inbox() + (2 * consumer + index) * kWidth * kTileStepBytes; }
+  ITFS_DEVICE u8* widened(int consumer, int index) const {
+    return inbox() + (2 * consumer + index) * kWidth * kTileStepBytes;
+  }
 
   ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * kTileColumns; }
 

@@ -5,8 +5,12 @@
 
 namespace itfs {
 
-template <Dtype kDtype> struct PartOf { using Type = float; };
-template <> struct PartOf<kInt8> { using Type = int; };
+template <Dtype kDtype> struct PartOf {
+  using Type = float;
+};
+template <> struct PartOf<kInt8> {
+  using Type = int;
+};
 
 // Sixteen int4 values as e4m3. A nibble picks its byte from one table of each sign.
 ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
@@ -27,7 +31,8 @@ template <class Block> class TileConsumer {
   using Sums = float[kTileMaxBlocks][kSums];
 
  public:
-  ITFS_DEVICE TileConsumer(const Block& block, int warp) : block_(block), control_(block.control), warp_(warp) {
+  ITFS_DEVICE TileConsumer(const Block& block, int warp)
+      : block_(block), control_(block.control), warp_(warp) {
     // Paired blocks fill each other's stages, so a lane for each tells it when a stage is free.
     const bool paired = block.p.pairing != kAlone;
     releases_ = read_lane(lane_index() <= paired, lane_index());
@@ -161,14 +166,16 @@ template <class Block> class TileConsumer {
   ITFS_DEVICE void widen_next(const Ring& stage) const {
     const int thread = u32(thread_index()) % 128, row = thread / 4;
     const int first = 2 * (thread % 4 ^ row / 2 % 4);  // undoes the swizzle of 64-byte rows
-    const Unit* from = reinterpret_cast<const Unit*>(block_.stage(stage.index)) + warp_ / 4 * kWidth * 4 + thread;
+    const Unit* from =
+        reinterpret_cast<const Unit*>(block_.stage(stage.index)) + warp_ / 4 * kWidth * 4 + thread;
     Unit* to = reinterpret_cast<Unit*>(block_.widened(warp_ / 4, widened_ ^ 1)) + row * 8;
     wait(control_.full[stage.index], stage.phase);
 #pragma unroll
     for (int i = 0; i < kWidth / 32; ++i) {
       const Unit packed = from[i * 128];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) to[i * 256 + ((first + half) ^ row % 8)] = int4_to_fp8(packed.words + 2 * half);
+      for (int half = 0; half < 2; ++half)
+        to[i * 256 + ((first + half) ^ row % 8)] = int4_to_fp8(packed.words + 2 * half);
     }
   }
 
@@ -187,12 +194,14 @@ template <class Block> class TileConsumer {
     const StageScales& scales = control_.scales[stage];
     Factors factors = {*reinterpret_cast<const Unit*>(scales.w[warp_ / 4])};
 #pragma unroll
-    for (int i = 0; i < 2 * kBlocks; ++i) factors.x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
+    for (int i = 0; i < 2 * kBlocks; ++i)
+      factors.x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
     return factors;
   }
 
   template <class Part>
-  static ITFS_DEVICE void promote(float (&sums)[kSums], Part (&parts)[kSums], const Factors& factors, int row_block) {
+  static ITFS_DEVICE void promote(float (&sums)[kSums], Part (&parts)[kSums], const Factors& factors,
+                                  int row_block) {
     pin(parts);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
@@ -227,7 +236,8 @@ template <class Block> class TileConsumer {
   ITFS_DEVICE bool sum_across_cluster(Sums& sums, int blocks) const {
     const int split = block_.split(), owner = warp_ % split, rank = cluster_rank();
     const int pitch = partial_bytes(Block::kWidth, block_.p.blocks) / sizeof(Unit);
-    const Unit* inbox = reinterpret_cast<const Unit*>(block_.inbox()) + warp_ / split * (split - 1) * pitch + lane_index();
+    const Unit* inbox =
+        reinterpret_cast<const Unit*>(block_.inbox()) + warp_ / split * (split - 1) * pitch + lane_index();
     Barrier& summed = control_.summed[warp_];
     wait_for_cluster();
     if (rank != owner) {

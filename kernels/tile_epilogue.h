@@ -9,7 +9,8 @@ template <class Block> class TileEpilogue {
   static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns;
   static constexpr bool kRequantizes = kQuantized && Block::kEnding != kPlain;
   static constexpr int kElementBytes = kRequantizes ? 1 : 2;
-  static constexpr int kPassBytes = store_bytes(Block::kEnding, Block::kWidth), kPassColumns = kPassBytes / kElementBytes;
+  static constexpr int kPassBytes = store_bytes(Block::kEnding, Block::kWidth),
+                       kPassColumns = kPassBytes / kElementBytes;
 
  public:
   // `warp` counts the consumers' warps.
@@ -21,10 +22,12 @@ template <class Block> class TileEpilogue {
     if (block_.is_affine()) {
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
-        const Unit affine = *reinterpret_cast<const Unit*>(slot.affine[consumer * kWidth / 2 + 4 * j + lane % 4]);
+        const Unit affine =
+            *reinterpret_cast<const Unit*>(slot.affine[consumer * kWidth / 2 + 4 * j + lane % 4]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          values[4 * j + i] = values[4 * j + i] * as_float(affine.words[i % 2]) + as_float(affine.words[2 + i % 2]);
+          values[4 * j + i] =
+              values[4 * j + i] * as_float(affine.words[i % 2]) + as_float(affine.words[2 + i % 2]);
         }
       }
     }
@@ -67,7 +70,8 @@ template <class Block> class TileEpilogue {
     const int lane = lane_index(), column = block_.first_column(slot.tile) + warp_ / 4 * kColumns;
     float largest[2] = {};
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) largest[i / 2 % 2] = max_or_nan(largest[i / 2 % 2], magnitude(values[i]));
+    for (int i = 0; i < kColumns / 2; ++i)
+      largest[i / 2 % 2] = max_or_nan(largest[i / 2 % 2], magnitude(values[i]));
 #pragma unroll
     for (int half = 0; half < 2; ++half) largest[half] = max_of_lanes<4>(largest[half]);
     if constexpr (kColumns < kScaleBlock) {
@@ -76,7 +80,8 @@ template <class Block> class TileEpilogue {
       if (lane % 4 < 2) mailbox[warp_][lane / 4 + lane % 4 * 8] = lane % 4 ? largest[1] : largest[0];
       sync_warps(1 + warp_ % 4, 2);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) largest[half] = max_or_nan(largest[half], mailbox[warp_ ^ 4][lane / 4 + half * 8]);
+      for (int half = 0; half < 2; ++half)
+        largest[half] = max_or_nan(largest[half], mailbox[warp_ ^ 4][lane / 4 + half * 8]);
     }
     float inverses[2];
 #pragma unroll
@@ -159,7 +164,8 @@ template <class Block> class TileEpilogue {
 #pragma unroll 1
       for (int row = lane / kUnits; row < 16; row += kLanes / kUnits) {
         if (!(live_rows >> row & 1) || byte >= block_.n() * kElementBytes) continue;
-        *reinterpret_cast<Unit*>(start + row * mm.out_stride) = *reinterpret_cast<const Unit*>(buffer + place(row, lane % kUnits));
+        *reinterpret_cast<Unit*>(start + row * mm.out_stride) =
+            *reinterpret_cast<const Unit*>(buffer + place(row, lane % kUnits));
       }
     }
     commit_stores();

@@ -24,7 +24,8 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   const int row = block.p.pairing == kShareWeights ? cluster_rank() * Block::kWidth : 0;
   const Tile tile = only_tile(block);
 #pragma unroll 1
-  for (int step = first; step < end; ++step) prefetch_box(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
+  for (int step = first; step < end; ++step)
+    prefetch_box(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
 }
 
 // A lone thread pays some forty cycles for each branch, so this loop has none but its own.
@@ -32,7 +33,8 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
 template <Pairing kPairing, int kRowBoxes, class Block>
 ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks, Ring& stages) {
   constexpr int kBoxRows = weight_box_rows(Block::kEnding, Block::kWidth, kPairing), kClaimAhead = 4;
-  constexpr int kWeightShares = kPairing == kShareWeights ? 2 : 1, kRowShares = kPairing == kShareRows ? 2 : 1;
+  constexpr int kWeightShares = kPairing == kShareWeights ? 2 : 1,
+                kRowShares = kPairing == kShareRows ? 2 : 1;
   const Tiled& p = block.p;
   TileControl& control = block.control;
   const int rank = kPairing == kAlone ? 0 : cluster_rank(), end = block.end_step();
@@ -50,7 +52,8 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
 #pragma unroll
     for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
       const int row = (i + rank % kWeightShares) * kBoxRows;
-      load_box<kWeightShares>(stage + row * kWeightStepBytes, p.maps[kMapOfW], weight_box(block, tile, step, row), full, weight_policy);
+      load_box<kWeightShares>(stage + row * kWeightStepBytes, p.maps[kMapOfW],
+                              weight_box(block, tile, step, row), full, weight_policy);
     }
 #pragma unroll
     for (int i = 0; i < kRowBoxes; ++i) {
@@ -61,7 +64,8 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   }
 }
 
-template <Pairing kPairing, class Block> ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, Ring& stages) {
+template <Pairing kPairing, class Block>
+ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, Ring& stages) {
   const int blocks = Block::kGathers ? 0 : ceil_div(u32(tile.rows), kTileBlockRows);
   const int boxes = kPairing == kShareRows ? (blocks + 1 - cluster_rank()) / 2 : blocks;
   if (boxes == 1) {
@@ -94,29 +98,34 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
 // One thread's share of gathering a tile's rows: eight threads fetch 128 bytes of a row, and swizzle
 // them as the copy engine would. All but three instructions a copy are done once for the tile.
 template <class Block> class RowGatherer {
-  static constexpr int kRuns = Block::kGathers ? 2 * kTileMaxBlocks : 1;  // of 32 rows, 4 of them this thread's
+  static constexpr int kRuns =
+      Block::kGathers ? 2 * kTileMaxBlocks : 1;  // of 32 rows, 4 of them this thread's
 
  public:
   ITFS_DEVICE RowGatherer(const Block& block, const Slot& slot) : block_(block) {
 #pragma unroll
-    for (int i = 0; Block::kGathers && i < kRuns; ++i) sources_[i] = *reinterpret_cast<const Unit*>(slot.sources + 32 * i + row_);
+    for (int i = 0; Block::kGathers && i < kRuns; ++i)
+      sources_[i] = *reinterpret_cast<const Unit*>(slot.sources + 32 * i + row_);
   }
 
   ITFS_DEVICE void copy(int step, int stage, int rows) const {
     const Input& x = block_.p.mm.x;
-    const int byte = step * kTileStepBytes + unit_ * 16, least_live = byte < block_.k_bytes() ? 0 : 0x7fffffff;
+    const int byte = step * kTileStepBytes + unit_ * 16,
+              least_live = byte < block_.k_bytes() ? 0 : 0x7fffffff;
     const u8* const from = opaque(x.data + byte);
     u8* const start = block_.stage(stage) + Block::kWeightBytes + row_ * kTileStepBytes;
     u32 to[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) to[j] = opaque(shared_address(start) + j * kTileStepBytes + (unit_ ^ (row_ & 4) + j) * 16);
+    for (int j = 0; j < 4; ++j)
+      to[j] = opaque(shared_address(start) + j * kTileStepBytes + (unit_ ^ (row_ & 4) + j) * 16);
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       if (i > 0 && 32 * i >= rows) break;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const u32 source = sources_[i].words[j];
-        copy_16_bytes(to[j] + 32 * i * kTileStepBytes, from + u64(source) * u32(x.stride), int(source) >= least_live);
+        copy_16_bytes(to[j] + 32 * i * kTileStepBytes, from + u64(source) * u32(x.stride),
+                      int(source) >= least_live);
       }
     }
   }
@@ -132,7 +141,8 @@ class ScaleCopier {
   static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kLanes;
 
  public:
-  template <class Block> ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot) : mm_(block.p.mm) {
+  template <class Block>
+  ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot) : mm_(block.p.mm) {
     const int lane = lane_index(), weights = lane / 4 * Block::kOwnWidth + lane % 4 * 32;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -142,19 +152,23 @@ class ScaleCopier {
     }
     // Columns past the last get a scale too: what the stage held before could be another expert's NaN.
     const int row = lesser(block.weight_row(tile, weights), (block.n() << (Block::kEnding == kGated)) - 1);
-    w_index_ = mm_.block_scales.values.data && lane < 8 ? scale_index(mm_.block_scales, tile.group, row, 0) : -1;
+    w_index_ =
+        mm_.block_scales.values.data && lane < 8 ? scale_index(mm_.block_scales, tile.group, row, 0) : -1;
   }
 
   ITFS_DEVICE void copy(int step, StageScales& to) const {
     const int lane = lane_index();
-    const float* x = opaque(static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride);
+    const float* x =
+        opaque(static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride);
     const u32 x_to = opaque(shared_address(to.x + lane));
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) copy_float_if(x_index_[i] >= 0, x_to + i * kLanes * sizeof(float), x + x_index_[i]);
+    for (int i = 0; i < kRows; ++i)
+      copy_float_if(x_index_[i] >= 0, x_to + i * kLanes * sizeof(float), x + x_index_[i]);
     const Array& w = mm_.block_scales.values;
     const int index = w_index_ + step * mm_.block_scales.column_stride;
     if (kIsGemm || w.dtype == kFp32) {
-      copy_float_if(w_index_ >= 0, shared_address(to.w) + lane * sizeof(float), static_cast<const float*>(w.data) + index);
+      copy_float_if(w_index_ >= 0, shared_address(to.w) + lane * sizeof(float),
+                    static_cast<const float*>(w.data) + index);
     } else if (w_index_ >= 0) {
       to.w[lane / 4][lane % 4] = load_float(w, index);
       __threadfence_block();

@@ -4,7 +4,7 @@
 
 namespace itfs {
 
-constexpr int kTileThreads = 384;   // a producer warpgroup, and two consumers that divide the weights
+constexpr int kTileThreads = 384;  // a producer warpgroup, and two consumers that divide the weights
 constexpr int kConsumerWarps = 8;
 constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
 // 8-bit sums are promoted after every step, which takes the registers of one block.
@@ -42,7 +42,7 @@ struct Tiled {
   Pairing pairing;
   int x_box_rows;      // of one copy: fewer than a block's when x has fewer
   bool read_once;      // weights that no other tile shares are the first to leave L2
-  bool only_tile;   // a GEMM so short that each cluster has just one tile
+  bool only_tile;      // a GEMM so short that each cluster has just one tile
   int row_tile_shift;  // of such a GEMM: 1 if it has two tiles in each column
   int prefetch_steps;  // of such a GEMM's weights, sent to L2 before anything else is done
   // The down projection starts on the groups before `early_groups` while the up projection ends.
@@ -58,14 +58,18 @@ ITFS_SHARED_CODE int tile_columns(Ending ending, int width) { return ending == k
 
 // How many bytes of each row a consumer writes at a time.
 ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
-  return tile_columns(ending, width) / consumers_of(width) * (kQuantized && ending != kPlain ? 1 : 2) % 128 ? 64 : 128;
+  return tile_columns(ending, width) / consumers_of(width) * (kQuantized && ending != kPlain ? 1 : 2) % 128
+             ? 64
+             : 128;
 }
 
 // The weight rows of one copy. A gated consumer has 64 gate rows, then their 64 up rows.
 ITFS_SHARED_CODE int weight_box_rows(Ending ending, int width, Pairing pairing) {
   return ending == kGated ? width / 2 : pairing == kShareWeights ? width : 2 * width;
 }
-ITFS_SHARED_CODE int stage_bytes(int width, int blocks) { return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes; }
+ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
+  return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes;
+}
 // Each consumer widens into one of two buffers while it multiplies the other.
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
 
@@ -82,8 +86,8 @@ struct Barrier {
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
   int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
-  float affine[128][4];             // of two adjacent weight rows: their scales, then their biases
-  float factors[256];               // plain: each row's routing weight; else each column's smooth scale
+  float affine[128][4];  // of two adjacent weight rows: their scales, then their biases
+  float factors[256];    // plain: each row's routing weight; else each column's smooth scale
   Tile tile;
 };
 

@@ -16,17 +16,19 @@ template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, T
 
 // This block's only tile, when a GEMM is so short that it has one for each cluster.
 template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
-  const int shift = block.p.row_tile_shift, rows = block.p.mm.groups.rows, tile_rows = block.p.blocks * kTileBlockRows;
+  const int shift = block.p.row_tile_shift, rows = block.p.mm.groups.rows,
+            tile_rows = block.p.blocks * kTileBlockRows;
   const int first = (cluster_index() & shift) * tile_rows;
-  Tile tile = {0, 0, first, shift ? lesser(rows - first, tile_rows) : rows, cluster_index() >> shift, shift > 0};
+  Tile tile = {0,        0, first, shift ? lesser(rows - first, tile_rows) : rows, cluster_index() >> shift,
+               shift > 0};
   take_share_of_pair(block, tile);
   return tile;
 }
 
 // Copies a value for each of a tile's weight rows into the slot's table, at `place`.
 template <class Block>
-ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from, int first,
-                             int row_stride, float absent) {
+ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from,
+                             int first, int row_stride, float absent) {
   constexpr int kEach = 2 * Block::kWidth / kLanes;
   const int lane = lane_index();
   float* const to = &slot.affine[lane / 2][place + lane % 2];
@@ -39,7 +41,8 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, i
   const int last_row = (block.n() << (Block::kEnding == kGated)) - 1;
 #pragma unroll
   for (int j = 0; j < kEach; ++j) {
-    bits[j] = load_bits(from, first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride);
+    bits[j] =
+        load_bits(from, first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride);
   }
 #pragma unroll
   for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
@@ -63,7 +66,9 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
 #pragma unroll 1
   for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
     const int column = block.first_column(tile) + i;
-    slot.factors[i] = column >= n ? 0 : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column) : 1;
+    slot.factors[i] = column >= n          ? 0
+                      : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column)
+                                           : 1;
   }
   wait_for_copies();
 }
@@ -71,7 +76,8 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
 // The down projection reads the up projection's rows. It need not wait for that kernel to end,
 // if they are among the first. Returns the groups that are now known to be ready.
 ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
-  if (tile.group >= 0 && tile.group < p.early_groups && __all_sync(~0u, has_reached(p.past_early, p.early_arrivals))) {
+  if (tile.group >= 0 && tile.group < p.early_groups &&
+      __all_sync(~0u, has_reached(p.past_early, p.early_arrivals))) {
     return p.early_groups;
   }
   wait_for_previous_kernel();

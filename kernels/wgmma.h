@@ -33,11 +33,14 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-#define ITFS_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define ITFS_TEN(t) \
+  "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define ITFS_NAMES_32 ITFS_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, p"
 #define ITFS_NAMES_64 ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) "%30, %31}, %32, %33, p"
-#define ITFS_NAMES_96 ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49, p"
-#define ITFS_NAMES_128 ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) ITFS_TEN(4) ITFS_TEN(5) "%60, %61, %62, %63}, %64, %65, p"
+#define ITFS_NAMES_96 \
+  ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49, p"
+#define ITFS_NAMES_128 \
+  ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) ITFS_TEN(4) ITFS_TEN(5) "%60, %61, %62, %63}, %64, %65, p"
 #define ITFS_FOUR(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define ITFS_SIXTEEN(c, i) ITFS_FOUR(c, i), ITFS_FOUR(c, i + 4), ITFS_FOUR(c, i + 8), ITFS_FOUR(c, i + 12)
 #define ITFS_SUMS_32(c) ITFS_SIXTEEN(c, 0)
@@ -45,20 +48,24 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
 #define ITFS_SUMS_96(c) ITFS_SUMS_64(c), ITFS_SIXTEEN(c, 32)
 #define ITFS_SUMS_128(c) ITFS_SUMS_96(c), ITFS_SIXTEEN(c, 48)
 
-#define ITFS_WGMMA(width, add_operand, types, options, constraint)                                       \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " add_operand ", 0; wgmma.mma_async.sync.aligned.m64n" #width types \
-               " {" ITFS_NAMES_##width options ";}"                                                      \
-               : ITFS_SUMS_##width(constraint)                                                           \
+#define ITFS_WGMMA(width, add_operand, types, options, constraint)                                        \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " add_operand                                               \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #width types " {" ITFS_NAMES_##width options ";}" \
+               : ITFS_SUMS_##width(constraint)                                                            \
                : "l"(x), "l"(w), "r"(int(add)))
 
-#define ITFS_WGMMA_OF_WIDTH(width, add_operand)                                                            \
-  if constexpr (kWidth == width && kDtype == kBf16) ITFS_WGMMA(width, add_operand, "k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f"); \
-  if constexpr (kWidth == width && kDtype == kFp16) ITFS_WGMMA(width, add_operand, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");   \
-  if constexpr (kWidth == width && kDtype == kFp8) ITFS_WGMMA(width, add_operand, "k32.f32.e4m3.e4m3", ", 1, 1", "+f");        \
+#define ITFS_WGMMA_OF_WIDTH(width, add_operand)                                \
+  if constexpr (kWidth == width && kDtype == kBf16)                            \
+    ITFS_WGMMA(width, add_operand, "k16.f32.bf16.bf16", ", 1, 1, 0, 0", "+f"); \
+  if constexpr (kWidth == width && kDtype == kFp16)                            \
+    ITFS_WGMMA(width, add_operand, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f");   \
+  if constexpr (kWidth == width && kDtype == kFp8)                             \
+    ITFS_WGMMA(width, add_operand, "k32.f32.e4m3.e4m3", ", 1, 1", "+f");       \
   if constexpr (kWidth == width && kDtype == kInt8) ITFS_WGMMA(width, add_operand, "k32.s32.s8.s8", "", "+r")
 
 // A lane's sum 4j + i is row lane / 4 + 8 * (i / 2) of its warp's 16, column 8j + 2 * (lane % 4) + i % 2.
-template <Dtype kDtype, int kWidth, class Sum> ITFS_DEVICE void wgmma(Sum (&sums)[kWidth / 2], u64 x, u64 w, bool add) {
+template <Dtype kDtype, int kWidth, class Sum>
+ITFS_DEVICE void wgmma(Sum (&sums)[kWidth / 2], u64 x, u64 w, bool add) {
   ITFS_WGMMA_OF_WIDTH(32, "%18");
   ITFS_WGMMA_OF_WIDTH(64, "%34");
   ITFS_WGMMA_OF_WIDTH(96, "%50");

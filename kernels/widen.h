@@ -44,8 +44,10 @@ template <Dtype kDtype> ITFS_DEVICE Unit widen(const u32* words) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 nibbles = words[0] >> 8 * i;
-      unit.words[2 * i] = fma_fp16x2((nibbles & 0x000f000f) ^ (kFp16Of1024 | 0x00080008), kFp16One, kMinus1032);
-      unit.words[2 * i + 1] = fma_fp16x2((nibbles & 0x00f000f0) ^ (kFp16Of1024 | 0x00800080), kSixteenth, kMinus72);
+      unit.words[2 * i] =
+          fma_fp16x2((nibbles & 0x000f000f) ^ (kFp16Of1024 | 0x00080008), kFp16One, kMinus1032);
+      unit.words[2 * i + 1] =
+          fma_fp16x2((nibbles & 0x00f000f0) ^ (kFp16Of1024 | 0x00800080), kSixteenth, kMinus72);
     }
   } else if constexpr (bits_of(kDtype) == 8) {
     widen_bytes<kDtype>(words[0], unit.words);

@@ -28,10 +28,13 @@ struct Shape {
   int shared_bytes = 0;
   int cluster = 1;
   bool overlaps = false;  // the kernel calls wait_for_previous_kernel(), so it may start early
-  bool over_aligned = false;  // its one parameter is aligned past 16 bytes, so only the driver knows its offset
+  bool over_aligned =
+      false;  // its one parameter is aligned past 16 bytes, so only the driver knows its offset
 };
 
-inline Shape overlapping(u32 grid_x, u32 grid_y, u32 threads) { return {{grid_x, grid_y, 1}, {threads, 1, 1}, 0, 1, true}; }
+inline Shape overlapping(u32 grid_x, u32 grid_y, u32 threads) {
+  return {{grid_x, grid_y, 1}, {threads, 1, 1}, 0, 1, true};
+}
 
 // Held while the driver, a module or a kernel is loaded.
 class Loading {
@@ -44,7 +47,9 @@ class Loading {
 };
 
 template <class T> T* load_acquire(T* const& pointer) { return __atomic_load_n(&pointer, __ATOMIC_ACQUIRE); }
-template <class T> void store_release(T*& pointer, T* value) { __atomic_store_n(&pointer, value, __ATOMIC_RELEASE); }
+template <class T> void store_release(T*& pointer, T* value) {
+  __atomic_store_n(&pointer, value, __ATOMIC_RELEASE);
+}
 
 static char driver_path[4096];
 

@@ -39,8 +39,8 @@ static struct {
   int (*cuModuleGetFunction)(void**, void*, const char*);
   int (*cuFuncSetAttribute)(void*, int, int);
   int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
-  int (*cuTensorMapEncodeTiled)(void*, int, u32, const void*, const u64*, const u64*, const u32*, const u32*, int, int,
-                                int, int);
+  int (*cuTensorMapEncodeTiled)(void*, int, u32, const void*, const u64*, const u64*, const u32*, const u32*,
+                                int, int, int, int);
 } api;
 
 struct Device {
@@ -55,10 +55,12 @@ inline int check(int result, const char* what) {
   if (!result) return 0;
   const char* message = nullptr;
   api.cuGetErrorString(result, &message);
-  return fail(ITFS_STATUS_DRIVER_ERROR, "%s: %s (CUDA error %d)", what, message ? message : "unknown", result);
+  return fail(ITFS_STATUS_DRIVER_ERROR, "%s: %s (CUDA error %d)", what, message ? message : "unknown",
+              result);
 }
 
-#define ITFS_CUDA(function, ...) ITFS_TRY(::itfs::cuda::check(::itfs::cuda::api.function(__VA_ARGS__), #function))
+#define ITFS_CUDA(function, ...) \
+  ITFS_TRY(::itfs::cuda::check(::itfs::cuda::api.function(__VA_ARGS__), #function))
 
 inline int load_driver() {
   if (api.library) return 0;
@@ -116,7 +118,8 @@ class Gpu {
   }
 
   int open(int device, void* stream) {
-    ITFS_REQUIRE(device >= 0 && device < kMaxDevices, "device must be 0 to %d, got %d", kMaxDevices - 1, device);
+    ITFS_REQUIRE(device >= 0 && device < kMaxDevices, "device must be 0 to %d, got %d", kMaxDevices - 1,
+                 device);
     if (!load_acquire(cuda::devices[device].context)) ITFS_TRY(cuda::load_device(device));
     device_ = device;
     stream_ = stream;
@@ -130,19 +133,25 @@ class Gpu {
 
   int launch(Kernel& kernel, const Shape& shape, const void* parameters, u64 bytes) {
     if (!load_acquire(kernel.functions[device_])) ITFS_TRY(load(kernel));
-    if (shape.shared_bytes > load_shared_limit(kernel)) ITFS_TRY(raise_shared_limit(kernel, shape.shared_bytes));
+    if (shape.shared_bytes > load_shared_limit(kernel))
+      ITFS_TRY(raise_shared_limit(kernel, shape.shared_bytes));
     cuda::LaunchAttribute attributes[2];
     cuda::LaunchConfig config = {{shape.grid[0], shape.grid[1], shape.grid[2]},
                                  {shape.block[0], shape.block[1], shape.block[2]},
-                                 u32(shape.shared_bytes), stream_, attributes, 0};
+                                 u32(shape.shared_bytes),
+                                 stream_,
+                                 attributes,
+                                 0};
     if (shape.overlaps && kCanOverlap) attributes[config.attribute_count++] = {cuda::kMayOverlap, {1}};
-    if (shape.cluster > 1) attributes[config.attribute_count++] = {cuda::kClusterSize, {u32(shape.cluster), 1, 1}};
+    if (shape.cluster > 1)
+      attributes[config.attribute_count++] = {cuda::kClusterSize, {u32(shape.cluster), 1, 1}};
     void* const kBufferPointer = reinterpret_cast<void*>(1);
     void* const kBufferSize = reinterpret_cast<void*>(2);
     void* extra[] = {kBufferPointer, const_cast<void*>(parameters), kBufferSize, &bytes, nullptr};
     void** const list = shape.over_aligned ? &extra[1] : nullptr;
-    return cuda::check(
-        cuda::api.cuLaunchKernelEx(&config, kernel.functions[device_], list, list || !bytes ? nullptr : extra), kernel.name);
+    return cuda::check(cuda::api.cuLaunchKernelEx(&config, kernel.functions[device_], list,
+                                                  list || !bytes ? nullptr : extra),
+                       kernel.name);
   }
 
  private:

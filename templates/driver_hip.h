@@ -14,13 +14,13 @@ constexpr u64 kBufferPointer = 1, kBufferSize = 2, kEnd = 3;  // keys in a launc
 constexpr const char* kSonames[] = {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"};
 
 // Handles are declared as void*, and enums as int.
-#define ITFS_HIP_FUNCTIONS(X)                             \
-  X(hipGetErrorString, const char*, int)                  \
-  X(hipGetDevice, int, int*)                              \
-  X(hipSetDevice, int, int)                               \
-  X(hipDeviceGetAttribute, int, int*, int, int)           \
-  X(hipThreadExchangeStreamCaptureMode, int, int*)        \
-  X(hipModuleLoadData, int, void**, const void*)          \
+#define ITFS_HIP_FUNCTIONS(X)                              \
+  X(hipGetErrorString, const char*, int)                   \
+  X(hipGetDevice, int, int*)                               \
+  X(hipSetDevice, int, int)                                \
+  X(hipDeviceGetAttribute, int, int*, int, int)            \
+  X(hipThreadExchangeStreamCaptureMode, int, int*)         \
+  X(hipModuleLoadData, int, void**, const void*)           \
   X(hipModuleGetFunction, int, void**, void*, const char*) \
   X(hipModuleLaunchKernel, int, void*, u32, u32, u32, u32, u32, u32, u32, void*, void**, void**)
 

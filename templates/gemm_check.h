@@ -12,13 +12,14 @@ inline int check_sizes(const itfs_gemm_args& a) {
   ITFS_REQUIRE(a.n > 0 && a.n % 8 == 0, "n must be a positive multiple of 8, got %d", a.n);
   ITFS_REQUIRE(a.k > 0 && a.k % 16 == 0, "k must be a positive multiple of 16, got %d", a.k);
 #ifdef ITFS_FIXED_N
-  ITFS_REQUIRE(a.n == ITFS_FIXED_N && a.k == ITFS_FIXED_K, "this library is built for n = %d and k = %d", ITFS_FIXED_N,
-               ITFS_FIXED_K);
+  ITFS_REQUIRE(a.n == ITFS_FIXED_N && a.k == ITFS_FIXED_K, "this library is built for n = %d and k = %d",
+               ITFS_FIXED_N, ITFS_FIXED_K);
 #endif
   ITFS_REQUIRE(is_one_of(a.a_dtype, kFp8, kFp8fnuz), "a_dtype must be FP8 or FP8FNUZ");
   ITFS_REQUIRE(is_one_of(a.out_dtype, kBf16, kFp16), "out_dtype must be BF16 or FP16");
   ITFS_REQUIRE(!a.m || !a.a_scale == !a.b_scale, "a_scale and b_scale must be given together");
-  ITFS_REQUIRE(a.layout == kBatched || is_one_of(a.selector_dtype, kInt32, kInt64), "selector_dtype must be INT32 or INT64");
+  ITFS_REQUIRE(a.layout == kBatched || is_one_of(a.selector_dtype, kInt32, kInt64),
+               "selector_dtype must be INT32 or INT64");
   ITFS_REQUIRE(!a.b_prepared || (a.layout == kBatched && a.groups == 1 && a.n % 32 == 0 && a.k % 128 == 0),
                "a prepared b is one matrix, with n a multiple of 32 and k of 128");
   return 0;
@@ -40,9 +41,12 @@ inline int check_memory(const itfs_gemm_args& a, i64) {
   ITFS_TRY(check_elements("b_scale", a.b_scale, kFp32));
   ITFS_TRY(check_elements("alpha", a.alpha, kFp32));
   ITFS_TRY(check_elements("selector", a.layout == kBatched ? nullptr : a.selector, a.selector_dtype));
-  const int blocks = (a.k - 1) / kScaleBlock, batches = is_one_of(a.layout, kBatched, kMasked) ? a.groups - 1 : 0;
-  ITFS_TRY(check_span("a_scale", batches * a.a_scale_group_stride + (a.m - 1) * a.a_scale_stride + blocks * a.a_scale_block_stride));
-  ITFS_TRY(check_span("b_scale", (a.groups - 1) * a.b_scale_group_stride + (a.n - 1) / kScaleBlock * a.b_scale_stride +
+  const int blocks = (a.k - 1) / kScaleBlock,
+            batches = is_one_of(a.layout, kBatched, kMasked) ? a.groups - 1 : 0;
+  ITFS_TRY(check_span("a_scale", batches * a.a_scale_group_stride + (a.m - 1) * a.a_scale_stride +
+                                     blocks * a.a_scale_block_stride));
+  ITFS_TRY(check_span("b_scale", (a.groups - 1) * a.b_scale_group_stride +
+                                     (a.n - 1) / kScaleBlock * a.b_scale_stride +
                                      blocks * a.b_scale_block_stride));
   ITFS_REQUIRE(a.layout == kBatched || a.selector, "selector must not be NULL in this layout");
   return 0;

@@ -18,14 +18,22 @@ inline i64 workspace_bytes(const itfs_gemm_args&) { return 0; }
 
 inline Matmul matmul_of(const itfs_gemm_args& a) {
   const bool batched = is_one_of(a.layout, kBatched, kMasked);
-  Matmul mm = {static_cast<const u8*>(a.b), a.b_prepared ? kScaleBlock : a.b_stride, a.b_group_stride, a.n, a.k};
+  Matmul mm = {static_cast<const u8*>(a.b), a.b_prepared ? kScaleBlock : a.b_stride, a.b_group_stride, a.n,
+               a.k};
   mm.prepared = a.b_prepared;
-  mm.block_scales = {{a.b_scale, kFp32}, int(a.b_scale_group_stride), int(a.b_scale_stride), int(a.b_scale_block_stride), kScaleShift, kScaleShift};
+  mm.block_scales = {{a.b_scale, kFp32},    int(a.b_scale_group_stride),
+                     int(a.b_scale_stride), int(a.b_scale_block_stride),
+                     kScaleShift,           kScaleShift};
   mm.alpha = static_cast<const float*>(a.alpha);
   mm.host_alpha = 1;
   if (a.alpha_bits) __builtin_memcpy(&mm.host_alpha, &a.alpha_bits, sizeof mm.host_alpha);
   mm.x = {static_cast<const u8*>(a.a), Dtype(a.a_dtype), a.a_stride, batched ? a.a_group_stride : 0};
-  mm.x.scales = {{a.a_scale, kFp32}, batched ? int(a.a_scale_group_stride) : 0, int(a.a_scale_stride), int(a.a_scale_block_stride), 0, kScaleShift};
+  mm.x.scales = {{a.a_scale, kFp32},
+                 batched ? int(a.a_scale_group_stride) : 0,
+                 int(a.a_scale_stride),
+                 int(a.a_scale_block_stride),
+                 0,
+                 kScaleShift};
   mm.groups = {Layout(a.layout), a.groups, a.m, {a.selector, Dtype(a.selector_dtype)}};
   mm.activation = kNoActivation;
   mm.out = static_cast<u8*>(a.out);
@@ -45,13 +53,17 @@ inline Load load_of(const itfs_gemm_args& a) {
 inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan& plan) {
   const Matmul& mm = plan.mm = matmul_of(a);
   const Load load = load_of(a);
-  const bool can_stream = is_one_of(a.layout, kBatched, kMasked) && a.groups < 65536 && load.rows <= kStreamMaxPairs;
+  const bool can_stream =
+      is_one_of(a.layout, kBatched, kMasked) && a.groups < 65536 && load.rows <= kStreamMaxPairs;
   const bool can_tile = tile_can_multiply(mm) && mm.x.dtype == kWeights;
   const bool few_rows = can_stream && !can_tile && load.rows <= 32;
-  plan.mainloop = knobs.mainloop(few_rows ? ITFS_MAINLOOP_STREAM : can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED);
+  plan.mainloop = knobs.mainloop(few_rows   ? ITFS_MAINLOOP_STREAM
+                                 : can_tile ? ITFS_MAINLOOP_TILE
+                                            : ITFS_MAINLOOP_STAGED);
 
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
-    ITFS_REQUIRE(can_stream, "the stream mainloop takes batched and masked GEMMs of at most %d rows", kStreamMaxPairs);
+    ITFS_REQUIRE(can_stream, "the stream mainloop takes batched and masked GEMMs of at most %d rows",
+                 kStreamMaxPairs);
     plan.stream = plan_stream(mm, kGemm, {}, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and both operands in float8_e4m3fn");

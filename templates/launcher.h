@@ -12,14 +12,15 @@
   } while (0)
 
 // Refuses the call, with a printf-style message, unless `condition` holds.
-#define ITFS_REQUIRE(condition, ...)                                                \
-  do {                                                                              \
-    if (!(condition)) return ::itfs::fail(ITFS_STATUS_BAD_ARGUMENT, __VA_ARGS__);   \
+#define ITFS_REQUIRE(condition, ...)                                              \
+  do {                                                                            \
+    if (!(condition)) return ::itfs::fail(ITFS_STATUS_BAD_ARGUMENT, __VA_ARGS__); \
   } while (0)
 
 namespace itfs {
 
-static_assert(kBf16 == int(ITFS_DTYPE_BF16) && kInt4 == int(ITFS_DTYPE_INT4) && kInt64 == int(ITFS_DTYPE_INT64));
+static_assert(kBf16 == int(ITFS_DTYPE_BF16) && kInt4 == int(ITFS_DTYPE_INT4) &&
+              kInt64 == int(ITFS_DTYPE_INT64));
 static_assert(kSilu == int(ITFS_ACTIVATION_SILU) && kRelu2 == int(ITFS_ACTIVATION_RELU2));
 static_assert(kBatched == int(ITFS_LAYOUT_BATCHED) && kOffsets == int(ITFS_LAYOUT_OFFSETS));
 
@@ -40,13 +41,18 @@ __attribute__((format(printf, 2, 3))) inline int fail(int status, const char* fo
   return status;
 }
 
-inline bool is_aligned(const void* pointer, int bytes = 16) { return reinterpret_cast<u64>(pointer) % bytes == 0; }
+inline bool is_aligned(const void* pointer, int bytes = 16) {
+  return reinterpret_cast<u64>(pointer) % bytes == 0;
+}
 
-template <class... Others> bool is_one_of(int value, Others... others) { return ((value == int(others)) || ...); }
+template <class... Others> bool is_one_of(int value, Others... others) {
+  return ((value == int(others)) || ...);
+}
 
 // For an array whose elements alone must be aligned. It may be null.
 inline int check_elements(const char* name, const void* data, int dtype) {
-  ITFS_REQUIRE(!data || is_aligned(data, bits_of(Dtype(dtype)) / 8), "%s must be aligned to the size of its elements", name);
+  ITFS_REQUIRE(!data || is_aligned(data, bits_of(Dtype(dtype)) / 8),
+               "%s must be aligned to the size of its elements", name);
   return 0;
 }
 
@@ -61,7 +67,12 @@ template <class Args> Routing routing_of(const Args& a, int global_experts) {
   return {{a.topk_ids, Dtype(a.topk_ids_dtype)},
           {a.topk_weight, Dtype(a.topk_weight_dtype)},
           {a.expert_mask, Dtype(a.expert_mask_dtype)},
-          a.topk_ids_stride, a.topk_weight_stride, a.tokens, a.topk, a.experts, global_experts,
+          a.topk_ids_stride,
+          a.topk_weight_stride,
+          a.tokens,
+          a.topk,
+          a.experts,
+          global_experts,
           u32(ceil_div(u64(1) << 32, a.topk))};
 }
 
@@ -69,11 +80,12 @@ template <class Args> Routing routing_of(const Args& a, int global_experts) {
 // knows must be zero, which means "as before".
 template <class Args> int read_arguments(const Args* given, Args& args) {
   ITFS_REQUIRE(given, "args is NULL");
-  ITFS_REQUIRE(given->struct_size >= 16 && given->struct_size <= 4096, "struct_size must be sizeof the struct, got %lld",
-               i64(given->struct_size));
+  ITFS_REQUIRE(given->struct_size >= 16 && given->struct_size <= 4096,
+               "struct_size must be sizeof the struct, got %lld", i64(given->struct_size));
   const u64 size = given->struct_size;
   for (u64 i = sizeof args; i < size; ++i) {
-    ITFS_REQUIRE(!reinterpret_cast<const u8*>(given)[i], "the call uses an option that is newer than this library");
+    ITFS_REQUIRE(!reinterpret_cast<const u8*>(given)[i],
+                 "the call uses an option that is newer than this library");
   }
   args = {};
   __builtin_memcpy(&args, given, lesser(size, u64(sizeof args)));

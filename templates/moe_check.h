@@ -5,12 +5,14 @@
 namespace itfs {
 
 inline int check_scales(const char* name, const void* scales, int dtype, int rows, int columns) {
-  ITFS_REQUIRE(bool(scales) == kQuantized, "%s_scale must be given with quantised weights, and only then", name);
+  ITFS_REQUIRE(bool(scales) == kQuantized, "%s_scale must be given with quantised weights, and only then",
+               name);
   if (!scales) return 0;
   ITFS_REQUIRE(is_one_of(dtype, kFp32, kBf16), "%s_scale_dtype must be FP32 or BF16", name);
-  ITFS_REQUIRE(columns ? is_one_of(rows, 32, 64, 128) && is_one_of(columns, 32, 64, 128) : is_one_of(rows, 0, 1),
-               "%s scales must be by tensor (0 x 0), channel (1 x 0) or block (32, 64 or 128 each way), got %d x %d",
-               name, rows, columns);
+  ITFS_REQUIRE(
+      columns ? is_one_of(rows, 32, 64, 128) && is_one_of(columns, 32, 64, 128) : is_one_of(rows, 0, 1),
+      "%s scales must be by tensor (0 x 0), channel (1 x 0) or block (32, 64 or 128 each way), got %d x %d",
+      name, rows, columns);
   return 0;
 }
 
@@ -24,7 +26,8 @@ inline int check_sizes(const itfs_moe_args& a) {
   constexpr int kMultiple = 128 / bits_of(kWeights);
   ITFS_REQUIRE(a.tokens >= 0 && a.tokens < 1 << 24, "tokens must be 0 to 2^24 - 1, got %d", a.tokens);
   ITFS_REQUIRE(a.topk >= 1 && a.topk <= kMaxTopk, "topk must be 1 to %d, got %d", kMaxTopk, a.topk);
-  ITFS_REQUIRE(a.experts >= 1 && a.experts <= kMaxExperts, "experts must be 1 to %d, got %d", kMaxExperts, a.experts);
+  ITFS_REQUIRE(a.experts >= 1 && a.experts <= kMaxExperts, "experts must be 1 to %d, got %d", kMaxExperts,
+               a.experts);
   ITFS_REQUIRE(!a.expert_mask || (a.global_experts >= 1 && a.global_experts <= kMaxGlobalExperts),
                "global_experts must be 1 to %d, got %d", kMaxGlobalExperts, a.global_experts);
   ITFS_REQUIRE(a.hidden > 0 && a.hidden <= 65536 && a.hidden % kMultiple == 0,
@@ -61,12 +64,16 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   const i64 row_bytes = a.hidden_states_stride * bits_of(Dtype(a.hidden_states_dtype)) / 8;
   ITFS_REQUIRE(a.hidden_states && is_aligned(a.hidden_states) && (a.tokens == 1 || row_bytes % 16 == 0),
                "the rows of hidden_states must be 16-byte aligned");
-  ITFS_REQUIRE(a.tokens == 1 || (row_bytes >= 0 && row_bytes < i64(1) << 32), "hidden_states_stride must be under 4 GiB");
-  ITFS_REQUIRE(a.output && is_aligned(a.output) && (a.tokens == 1 || (a.output_stride % 8 == 0 && a.output_stride >= a.hidden)),
+  ITFS_REQUIRE(a.tokens == 1 || (row_bytes >= 0 && row_bytes < i64(1) << 32),
+               "hidden_states_stride must be under 4 GiB");
+  ITFS_REQUIRE(a.output && is_aligned(a.output) &&
+                   (a.tokens == 1 || (a.output_stride % 8 == 0 && a.output_stride >= a.hidden)),
                "the rows of output must be 16-byte aligned and must not overlap");
-  ITFS_REQUIRE(a.w1 && a.w2 && (kIsCpu || (is_aligned(a.w1) && is_aligned(a.w2))), "w1 and w2 must be 16-byte aligned");
+  ITFS_REQUIRE(a.w1 && a.w2 && (kIsCpu || (is_aligned(a.w1) && is_aligned(a.w2))),
+               "w1 and w2 must be 16-byte aligned");
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
-  ITFS_REQUIRE(a.a8_scale_stride >= 0 && a.a8_scale_block_stride >= 0, "the strides of a8_scale must not be negative");
+  ITFS_REQUIRE(a.a8_scale_stride >= 0 && a.a8_scale_block_stride >= 0,
+               "the strides of a8_scale must not be negative");
   ITFS_TRY(check_elements("topk_ids", a.topk_ids, a.topk_ids_dtype));
   ITFS_TRY(check_elements("topk_weight", a.topk_weight, a.topk_weight_dtype));
   ITFS_TRY(check_elements("expert_mask", a.expert_mask, a.expert_mask_dtype));
@@ -77,10 +84,12 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   ITFS_TRY(check_elements("w2_bias", a.w2_bias, a.w2_bias_dtype));
   ITFS_TRY(check_elements("a8_scale", a.a8_scale, kFp32));
   ITFS_TRY(check_elements("per_tensor_quant_scale", a.per_tensor_quant_scale, kFp32));
-  ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride + (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
+  ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride +
+                                      (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
   ITFS_REQUIRE(a.topk_ids && a.topk_weight, "topk_ids and topk_weight must not be NULL");
   ITFS_REQUIRE(a.workspace && is_aligned(a.workspace) && a.workspace_bytes >= workspace_bytes,
-               "workspace must be 16-byte aligned and hold %lld bytes, got %lld", workspace_bytes, i64(a.workspace_bytes));
+               "workspace must be 16-byte aligned and hold %lld bytes, got %lld", workspace_bytes,
+               i64(a.workspace_bytes));
   return 0;
 }
 

@@ -20,13 +20,16 @@ struct Plan {
 inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   const Routing& routing = plan.layer.routing;
   const int pairs = routing.tokens * routing.topk;
-  ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d", kStreamMaxPairs, pairs);
+  ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d",
+               kStreamMaxPairs, pairs);
   // Summing by token saves a launch, but reads an expert again for each token that chose it.
   const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
-  const bool is_short = plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
+  const bool is_short =
+      plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
   const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data && is_short, 2);
   plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
-  plan.stream[1] = plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
+  plan.stream[1] =
+      plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
   return 0;
 }
 
@@ -34,7 +37,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   plan.layer = layer_of(a);
   const Layer& layer = plan.layer;
   const Load load = load_of(layer.routing);
-  const bool can_tile = tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
+  const bool can_tile =
+      tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
   // Past these, streaming spends more on reading activations than it saves in launches.
   const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : kQuantized ? 1 : 8;
   const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= most_rows;
@@ -66,9 +70,16 @@ inline void describe(const Plan& plan, char* text, int size) {
 }
 
 inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, const int* row_of_pair) {
-  const Combine p = {layer.routing, row_of_pair, layer.scratch.parts, static_cast<u8*>(a.output), a.output_stride * 2,
-                     Dtype(a.output_dtype), a.hidden};
-  return gpu.launch(combine_kernel, overlapping(a.tokens, ceil_div(a.hidden / 8, kCombineThreads), kCombineThreads), &p, sizeof p);
+  const Combine p = {layer.routing,
+                     row_of_pair,
+                     layer.scratch.parts,
+                     static_cast<u8*>(a.output),
+                     a.output_stride * 2,
+                     Dtype(a.output_dtype),
+                     a.hidden};
+  return gpu.launch(combine_kernel,
+                    overlapping(a.tokens, ceil_div(a.hidden / 8, kCombineThreads), kCombineThreads), &p,
+                    sizeof p);
 }
 
 // Points both matmuls at rows sorted by expert, and gives the step that sorts them.
@@ -78,7 +89,8 @@ inline Prepare sort_rows(Layer& layer) {
   layer.up.source_rows = s.source_rows;
   layer.down.row_weights = s.row_weights;
   const int route_blocks = lesser(ceil_div(layer.up.groups.rows, kPrepareThreads), 64);
-  return {layer.routing, route_blocks, bool(layer.up.x.smooth.data), s.offsets, s.source_rows, s.row_weights,
+  return {layer.routing, route_blocks,   bool(layer.up.x.smooth.data),
+          s.offsets,     s.source_rows,  s.row_weights,
           s.row_of_pair, s.tile_counters};
 }
 
@@ -95,7 +107,8 @@ inline void rewrite_input(Prepare& p, Matmul& mm, Dtype dtype, u8* to) {
 
 inline int launch_prepare(Gpu& gpu, const Prepare& p) {
   const i64 stretches = p.out ? input_rows(p) * i64(ceil_div(p.k, kPrepareColumns)) : 0;
-  const i64 blocks = p.one_scale ? input_rows(p) : p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
+  const i64 blocks =
+      p.one_scale ? input_rows(p) : p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
   return gpu.launch(prepare_kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
 }
 
@@ -112,7 +125,8 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   if (kQuantized) {
     up.out_dtype = kOperand, up.out_stride = up.n;
     up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
-    down.x = {up.out, kOperand, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
+    down.x = {
+        up.out, kOperand, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
   }
   ITFS_TRY(launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile(gpu, up, plan.tile[0], links));

@@ -27,7 +27,8 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   };
   take(s.parts, pairs * a.hidden * 2);
   take(s.inner, pairs * a.inter * 2);
-  take(s.input, kQuantized && kIsHopper ? a.tokens * (a.hidden + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
+  take(s.input,
+       kQuantized && kIsHopper ? a.tokens * (a.hidden + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
   take(s.offsets, a.experts + 1);
   take(s.tile_counters, 3);
   take(s.source_rows, pairs);
@@ -43,7 +44,8 @@ inline i64 workspace_bytes(const itfs_moe_args& a) { return a.tokens ? lay_out_s
 // What uniform routing would give.
 inline Load load_of(const Routing& routing) {
   float missed = 1, power = 1 - float(lesser(routing.topk, routing.global_experts)) / routing.global_experts;
-  for (int tokens = routing.tokens; tokens && missed > 1e-6f; tokens /= 2, power = greater(power * power, 1e-9f)) {
+  for (int tokens = routing.tokens; tokens && missed > 1e-6f;
+       tokens /= 2, power = greater(power * power, 1e-9f)) {
     if (tokens % 2) missed *= power;
   }
   const int groups = greater(int(routing.experts * (1 - missed) + 0.5f), 1);
@@ -51,8 +53,8 @@ inline Load load_of(const Routing& routing) {
   return {groups, int(greater((rows + groups / 2) / groups, i64(1)))};
 }
 
-inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, bool gated, Array scales, int block_rows,
-                        int block_columns) {
+inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, bool gated, Array scales,
+                        int block_rows, int block_columns) {
   Matmul mm = {static_cast<const u8*>(w), k * i64(bits_of(kWeights)) / 8};
   mm.w_group_stride = mm.w_stride * (n << gated);
   mm.n = n, mm.k = k, mm.gated = gated;
@@ -81,10 +83,13 @@ inline Layer layer_of(const itfs_moe_args& a) {
   Layer layer = {routing_of(a, a.expert_mask ? a.global_experts : a.experts), lay_out_scratch(a)};
   const Dtype input = Dtype(a.hidden_states_dtype);
 
-  Matmul& up = layer.up = matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
-                                    a.fc1_block_rows, a.fc1_block_columns);
+  Matmul& up = layer.up =
+      matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
+                a.fc1_block_rows, a.fc1_block_columns);
   up.x = {static_cast<const u8*>(a.hidden_states), input, a.hidden_states_stride * bits_of(input) / 8};
-  if (bits_of(input) == 8) up.x.scales = {{a.a8_scale, kFp32}, 0, int(a.a8_scale_stride), int(a.a8_scale_block_stride), 0, kScaleShift};
+  if (bits_of(input) == 8)
+    up.x.scales = {{a.a8_scale, kFp32},          0, int(a.a8_scale_stride),
+                   int(a.a8_scale_block_stride), 0, kScaleShift};
   up.x.smooth = {a.fc1_smooth_scale, Dtype(a.fc1_smooth_scale_dtype)};
   up.x.fixed_scale = static_cast<const float*>(a.per_tensor_quant_scale);
   up.bias = {a.w1_bias, Dtype(a.w1_bias_dtype)};
@@ -92,8 +97,9 @@ inline Layer layer_of(const itfs_moe_args& a) {
   up.out_smooth = {a.fc2_smooth_scale, Dtype(a.fc2_smooth_scale_dtype)};
   up.out = layer.scratch.inner;
 
-  Matmul& down = layer.down = matmul_of(a, a.w2, a.hidden, a.inter, false, {a.fc2_scale, Dtype(a.fc2_scale_dtype)},
-                                        a.fc2_block_rows, a.fc2_block_columns);
+  Matmul& down = layer.down =
+      matmul_of(a, a.w2, a.hidden, a.inter, false, {a.fc2_scale, Dtype(a.fc2_scale_dtype)}, a.fc2_block_rows,
+                a.fc2_block_columns);
   down.x = {up.out, up.out_dtype, up.out_stride};
   down.bias = {a.w2_bias, Dtype(a.w2_bias_dtype)};
   down.activation = kNoActivation;

@@ -5,7 +5,7 @@
 
 namespace itfs {
 
-constexpr Dtype kNativeFp8 = starts_with(kArch, "gfx942")                                 ? kFp8fnuz
+constexpr Dtype kNativeFp8 = starts_with(kArch, "gfx942")                                    ? kFp8fnuz
                              : starts_with(kArch, "sm_8") || starts_with(kArch, "compute_8") ? kNoDtype
                                                                                              : kFp8;
 constexpr int kStagedTokens = 2 * kLanes;

@@ -29,22 +29,26 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
   const i64 teams = i64(load.groups) * ceil_div(mm.n, plan.warp_columns);
   // Narrower blocks stage the activations more often, which costs more when they must be converted.
   const i64 longest_block = 1024 * (kQuantized ? 384 + 128 * i64(load.rows) : 128 + 64 * i64(load.rows));
-  const int enough_blocks = kQuantized ? processors * 7 / 5 : 2 * processors;
+  const int enough_blocks = kQuantized ? processors * 7 / 5 : processors * 7 / 4;
   int shift = 0;
   for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
     const bool fills = (teams << shift) / kStreamWarps >= enough_blocks;
     // Two blocks run on an SM at once, and a second wave that is under half full wastes most of its time.
-    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift, blocks = (teams << shift) / kStreamWarps;
-    if (fills && block_bytes <= longest_block && (blocks <= 2 * processors || blocks >= 3 * processors)) break;
+    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift,
+              blocks = (teams << shift) / kStreamWarps;
+    if (fills && block_bytes <= longest_block && (blocks <= 2 * processors || blocks >= 3 * processors))
+      break;
   }
   return shift;
 }
 
-inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& routing, Load load, int processors,
-                              Knobs& knobs) {
+inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& routing, Load load,
+                              int processors, Knobs& knobs) {
   StreamPlan plan = {role, has_fine_scales(mm) ? kFine : kUsual, has_fine_scales(mm) ? 16 : 8};
   if (role != kDownByToken && !has_fine_scales(mm)) {
-    const bool is_one_row = role == kUp ? routing.tokens == 1 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
+    const bool is_one_row = role == kUp
+                                ? routing.tokens == 1
+                                : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
     plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 24, 1}) : knobs.choose_among(rows, {8, 16, 24});
   }
@@ -52,9 +56,12 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
     plan.form = kBlocks;
     if (role != kGemm) plan.rows = 16;
   }
-  if (kQuantized && role == kDown && plan.rows == 8 && knobs.choose(kWeights == kInt4 && row_bytes(mm) <= 512, 2)) plan.form = kLight;
+  if (kQuantized && role == kDown && plan.rows == 8 &&
+      knobs.choose(kWeights == kInt4 && row_bytes(mm) <= 512, 2))
+    plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
-  plan.warp_columns = mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
+  plan.warp_columns =
+      mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
   if (role == kDownByToken) {
     while (routing.topk << (plan.split_shift + 1) <= kStreamWarps) ++plan.split_shift;
   } else {
@@ -66,11 +73,13 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
 
 inline int describe(const StreamPlan& plan, char* text, int size) {
   return snprintf(text, size, "stream(%d x %d, split %d, prefetch %d%s%s)", plan.rows, plan.warp_columns,
-                  1 << plan.split_shift, plan.prefetch_rounds, plan.form == kLight ? ", light" : "", plan.role == kDownByToken ? ", sums slots" : "");
+                  1 << plan.split_shift, plan.prefetch_rounds, plan.form == kLight ? ", light" : "",
+                  plan.role == kDownByToken ? ", sums slots" : "");
 }
 
 inline Kernel& stream_kernel(const StreamPlan& plan) {
-  static Kernel usual[][4] = {  // [role][rows / 8]
+  static Kernel usual[][4] = {
+      // [role][rows / 8]
       {{"itfs_stream_1"}, {"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_24"}},
       {{"itfs_stream_up_1"}, {"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}},
       {{}, {"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}},
@@ -82,11 +91,16 @@ inline Kernel& stream_kernel(const StreamPlan& plan) {
   return others[plan.form - kBlocks][plan.role == kDown];
 }
 
-inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan, bool rows_are_pairs) {
+inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan,
+                         bool rows_are_pairs) {
   const bool by_token = plan.role == kDownByToken;
   const int pairs = routing.tokens * routing.topk;
   const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
-  Stream p = {mm, routing, plan.rows == 1 || pairs < routing.global_experts, plan.split_shift, __builtin_ctz(plan.warp_columns),
+  Stream p = {mm,
+              routing,
+              plan.rows == 1 || pairs < routing.global_experts,
+              plan.split_shift,
+              __builtin_ctz(plan.warp_columns),
               __builtin_ctz(block_columns)};
   p.rows_are_pairs = rows_are_pairs;
   // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
@@ -94,9 +108,12 @@ inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, con
   p.prefetch_from = plan.role == kGemm ? 0 : round;
   p.prefetch_bytes = greater(lesser(plan.prefetch_rounds * round, row_bytes(mm) - p.prefetch_from), 0);
 
-  const int height = plan.role == kGemm ? mm.groups.count : by_token ? routing.tokens : p.by_pair ? pairs : routing.global_experts;
-  return gpu.launch(stream_kernel(plan), overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes),
-                    &p, sizeof p);
+  const int height = plan.role == kGemm ? mm.groups.count
+                     : by_token         ? routing.tokens
+                     : p.by_pair        ? pairs
+                                        : routing.global_experts;
+  return gpu.launch(stream_kernel(plan),
+                    overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes), &p, sizeof p);
 }
 
 }  // namespace itfs

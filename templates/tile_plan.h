@@ -21,72 +21,96 @@ struct TileLinks {
   int early_groups, early_arrivals;
 };
 
-inline Ending ending_of(const Matmul& mm) { return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated; }
+inline Ending ending_of(const Matmul& mm) {
+  return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated;
+}
 inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kOperand)) / 8, kTileStepBytes); }
 
 // wgmma needs both operands in one dtype, and a scale that holds for a whole step and 32 rows.
 inline bool tile_can_multiply(const Matmul& mm) {
   if (!kIsHopper || !kHasTile) return false;
-  return !mm.block_scales.values.data || (1 << mm.block_scales.column_shift == kScaleBlock && (!mm.gated || mm.n % 32 == 0));
+  return !mm.block_scales.values.data ||
+         (1 << mm.block_scales.column_shift == kScaleBlock && (!mm.gated || mm.n % 32 == 0));
 }
 
 inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
-  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) * ceil_div(mm.n, tile_columns(ending_of(mm), width));
+  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) *
+         ceil_div(mm.n, tile_columns(ending_of(mm), width));
 }
 
-// A cluster must fit within one GPC, and most of those have 16 SMs.
-inline int clusters_at_once(int processors, int size) { return size <= 2 ? processors / size : processors * 7 / 8 / size; }
+// A cluster must fit within one GPC, so those of over two blocks leave some SMs out.
+inline int clusters_at_once(int processors, int size) {
+  return greater((size <= 2 ? processors : processors * 7 / 8) / size, 1);
+}
 
-// An estimate, in clock cycles, that is only good for ranking shapes.
+// An estimate in clock cycles, fitted to an H100 and only good for ranking shapes.
 inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, int blocks, int split) {
-  constexpr int kBytesACycle = 48, kTileOverhead = 600, kSplitOverhead = 1500;
-  const int row_tiles = ceil_div(load.rows, blocks * kTileBlockRows);
-  const int live_blocks = ceil_div(ceil_div(load.rows, kTileBlockRows), row_tiles);
-  const int step = greater(live_blocks * (4 * width + 48), stage_bytes(width, live_blocks) / kBytesACycle);
-  const i64 waves = ceil_div(count_tiles(mm, load, width, blocks), greater(clusters_at_once(processors, split), 1));
-  return waves * (ceil_div(steps_of(mm), split) * step + kTileOverhead + 4 * width * live_blocks + (split > 1 ? kSplitOverhead : 0));
+  constexpr int kStepOverhead = 100, kTileOverhead = 600, kSplitOverhead = 500;
+  constexpr int kFromL2 = 48, kFromMemory = 13, kFromCluster = 8;  // bytes that an SM gets in a cycle
+  const int row_tiles = ceil_div(load.rows, blocks * kTileBlockRows), rows = ceil_div(load.rows, row_tiles);
+  const int live_blocks = ceil_div(rows, kTileBlockRows);
+  const int step =
+      greater(live_blocks * 4 * width + kStepOverhead, stage_bytes(width, live_blocks) / kFromL2);
+  const i64 waves = ceil_div(count_tiles(mm, load, width, blocks), clusters_at_once(processors, split));
+  const i64 multiplying =
+      waves * (ceil_div(steps_of(mm), split) * step + kTileOverhead + 4 * width * live_blocks);
+  const i64 reading = load.groups * i64(mm.n) * steps_of(mm) * kWeightStepBytes / (kFromMemory * processors);
+  const int summing =
+      split > 1 ? kSplitOverhead + rows * 2 * width * 4 * (split - 1) / split / kFromCluster : 0;
+  return greater(multiplying, reading) + lesser(multiplying, reading) / 4 + summing;
 }
 
 inline int fixed_bytes(const TilePlan& plan) {
-  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes + inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
+  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes +
+         inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
 }
 
 inline int stages_that_fit(const TilePlan& plan) {
-  return lesser((kTileSharedBytes - fixed_bytes(plan)) / stage_bytes(plan.width, plan.blocks), kTileMaxStages);
+  return lesser((kTileSharedBytes - fixed_bytes(plan)) / stage_bytes(plan.width, plan.blocks),
+                kTileMaxStages);
 }
 
 // A split tile needs a cluster of its own, so the host must be able to count the tiles.
 inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
   if (split == 1) return true;
   const i64 tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, width, blocks);
-  return is_one_of(mm.groups.layout, kBatched, kMasked) && (split - 1) * ceil_div(steps_of(mm), split) < steps_of(mm) && tiles <= 4096 &&
+  return is_one_of(mm.groups.layout, kBatched, kMasked) &&
+         (split - 1) * ceil_div(steps_of(mm), split) < steps_of(mm) && tiles <= 4096 &&
          stages_that_fit({kPlain, width, blocks, split, kAlone, 0, 1}) >= 3;
 }
 
 // Chooses the width, the blocks of rows and, for a GEMM, the split of K.
-inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
+                             TilePlan& plan) {
   constexpr int kWidths[] = {128, 64, 96, 32};
   // Routing is uneven, so a MoE tile leaves room for more than the mean.
   const int most_rows = is_gemm ? load.rows : load.rows + load.rows / 2;
   plan.blocks = lesser(ceil_div(most_rows, kTileBlockRows), int(kTileMaxBlocks));
   if (mm.groups.layout != kContiguous) plan.blocks = 1 + knobs.choose(plan.blocks - 1, kTileMaxBlocks);
 
-  const auto cycles = [&](int width, int split) { return tile_cycles(mm, load, processors, width, plan.blocks, split); };
-  const auto best_split = [&](int width) {
+  const int widths = plan.ending != kPlain ? 1 : is_gemm ? 4 : 2;
+  // Only tiles that leave SMs idle are worth splitting.
+  const auto best_split = [&](int width, i64& least) {
+    const i64 tiles = count_tiles(mm, load, width, plan.blocks);
     int best = 1;
-    for (int split = 2; is_gemm && split <= 8; ++split) {
-      if (can_split(mm, width, plan.blocks, split) && cycles(width, split) < cycles(width, best)) best = split;
+    least = tile_cycles(mm, load, processors, width, plan.blocks, 1);
+    for (int split = 2; is_gemm && split <= 6 && tiles <= clusters_at_once(processors, split); ++split) {
+      const i64 cycles = tile_cycles(mm, load, processors, width, plan.blocks, split);
+      if (cycles < least && can_split(mm, width, plan.blocks, split)) best = split, least = cycles;
     }
     return best;
   };
-  const int widths = plan.ending != kPlain ? 1 : is_gemm ? 4 : 2;
-  int best = 0;
-  for (int i = 1; i < widths; ++i) {
-    if (cycles(kWidths[i], best_split(kWidths[i])) < cycles(kWidths[best], best_split(kWidths[best]))) best = i;
+  int best = 0, splits[4] = {1};
+  i64 cycles[4];
+  for (int i = 0; widths > 1 && i < widths; ++i) {
+    splits[i] = best_split(kWidths[i], cycles[i]);
+    if (cycles[i] < cycles[best]) best = i;
   }
-  plan.width = kWidths[widths > 1 ? knobs.choose(best, widths) : 0];
-  plan.split = is_gemm ? 1 + knobs.choose(best_split(plan.width) - 1, 8) : 1;
-  ITFS_REQUIRE(can_split(mm, plan.width, plan.blocks, plan.split), "this call can't split K %d ways", plan.split);
+  if (widths > 1) best = knobs.choose(best, widths);
+  plan.width = kWidths[best];
+  plan.split = is_gemm ? 1 + knobs.choose(splits[best] - 1, 8) : 1;
+  ITFS_REQUIRE(can_split(mm, plan.width, plan.blocks, plan.split), "this call can't split K %d ways",
+               plan.split);
   return 0;
 }
 
@@ -109,26 +133,34 @@ inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors
 inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
   const int tile_rows = plan.blocks * kTileBlockRows;
   if (plan.split > 1 || load.rows <= greater(tile_rows, 128) || processors < 2) return kAlone;
-  const bool pairs_fill = load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
+  const bool pairs_fill =
+      load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
   return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
 }
 
-inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
+                     TilePlan& plan) {
   plan = {ending_of(mm)};
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
   plan.pairing = Pairing(knobs.choose(is_gemm ? preferred_pairing(mm, load, processors, plan) : kAlone, 3));
-  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2 && !kWidensWeights), "this tile can't be paired");
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2 && !kWidensWeights),
+               "this tile can't be paired");
   ITFS_REQUIRE(plan.pairing != kShareRows || plan.ending == kPlain, "gathered rows can't be shared");
-  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous, "contiguous tiles can't share weights");
+  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
+               "contiguous tiles can't share weights");
   plan.dynamic = !is_gemm && plan.pairing == kAlone;
 
   // Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
   // Memory likes long reads, but they cost L2 time that many rows can't spare.
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
-  const bool floods = !is_gemm && plan.ending == kPlain && 8 * load.rows > k_bytes;
   const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
-  const int cache = knobs.choose(!floods + 2 * (!is_gemm && (is_light || (plan.ending != kPlain && load.rows <= 96))), 4);
+  const bool reads_long = !is_gemm && (is_light || load.rows <= (!kQuantized             ? 128
+                                                                 : plan.ending != kPlain ? 96
+                                                                                         : 0));
+  const bool floods =
+      !is_gemm && ((plan.ending == kPlain && 8 * load.rows > k_bytes) || (!kQuantized && !is_light));
+  const int cache = knobs.choose(!floods + 2 * reads_long, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
   // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
@@ -140,7 +172,8 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
   plan.only_tile = has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
-    plan.stages = lesser(plan.stages, knobs.choose_among(12, {3, 4, 6, 12}));
+    // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
+    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 32 ? 4 : 8, {3, 4, 6, 8, 12}));
     plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
   }
   return 0;
@@ -148,8 +181,9 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
 
 inline int describe(const TilePlan& plan, char* text, int size) {
   const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
-  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d, cache %d%s%s)", plan.blocks * kTileBlockRows,
-                  2 * plan.width, plan.split, plan.stages, plan.store_buffers, plan.prefetch_steps, plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d, cache %d%s%s)",
+                  plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.store_buffers,
+                  plan.prefetch_steps, plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
                   plan.dynamic ? ", dynamic" : "");
 }
 
@@ -176,14 +210,24 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const Matmul& mm = p.mm;
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
-  const Extent plain = {mm.w, mm.k * i64(bits_of(kWeights)) / 8, mm.n << mm.gated, mm.groups.count, mm.w_stride, mm.w_group_stride};
-  const Extent prepared = {mm.w, kTileStepBytes, mm.n, steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes, weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
+  const Extent plain = {mm.w,
+                        mm.k * i64(bits_of(kWeights)) / 8,
+                        mm.n << mm.gated,
+                        mm.groups.count,
+                        mm.w_stride,
+                        mm.w_group_stride};
+  const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
+                           steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
+  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes,
+                  weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
   if (plan.ending == kPlain) {
-    ITFS_TRY(encode(p.maps[kMapOfX], {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride}, kTileStepBytes, p.x_box_rows, plan.fetch_256));
+    ITFS_TRY(encode(p.maps[kMapOfX],
+                    {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
+                    kTileStepBytes, p.x_box_rows, plan.fetch_256));
   }
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
-  return encode(p.maps[kMapOfOut], {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
+  return encode(p.maps[kMapOfOut],
+                {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
                 store_bytes(plan.ending, plan.width), 16, false);
 }
 
@@ -198,10 +242,23 @@ inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLin
   const i64 most_tiles = i64(mm.groups.count) * row_tiles(mm, plan) * column_tiles(mm, plan);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
   if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
-  Tiled p = {{}, mm, plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr, plan.blocks, plan.stages,
-             plan.store_buffers, plan.split, ceil_div(steps_of(mm), plan.split), plan.pairing,
-             lesser(round_up(mm.groups.rows, 8), kTileBlockRows), plan.read_once, plan.only_tile, row_tiles(mm, plan) == 2,
-             plan.prefetch_steps, links.counters ? links.counters + 2 : nullptr, links.early_groups, links.early_arrivals};
+  Tiled p = {{},
+             mm,
+             plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr,
+             plan.blocks,
+             plan.stages,
+             plan.store_buffers,
+             plan.split,
+             ceil_div(steps_of(mm), plan.split),
+             plan.pairing,
+             lesser(round_up(mm.groups.rows, 8), kTileBlockRows),
+             plan.read_once,
+             plan.only_tile,
+             row_tiles(mm, plan) == 2,
+             plan.prefetch_steps,
+             links.counters ? links.counters + 2 : nullptr,
+             links.early_groups,
+             links.early_arrivals};
   ITFS_TRY(encode_maps(p, plan));
   Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
   shape.cluster = cluster;
