@@ -35,5 +35,6 @@ ITFS_TILE_KERNEL(itfs_tile_ungated, kUngated, 128)
 ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
 ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
 #else
+// On Hopper the tile kernel multiplies 8-bit operands.
 ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 #endif

@@ -33,9 +33,9 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(sums[i])::"memory");
 }
 
+// The instruction names each of its sums, so macros spell out the operand lists.
 #define ITFS_TEN(t) \
   "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
-#define ITFS_NAMES_32 ITFS_TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, p"
 #define ITFS_NAMES_64 ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) "%30, %31}, %32, %33, p"
 #define ITFS_NAMES_96 \
   ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49, p"
@@ -43,8 +43,7 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
   ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) ITFS_TEN(4) ITFS_TEN(5) "%60, %61, %62, %63}, %64, %65, p"
 #define ITFS_FOUR(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define ITFS_SIXTEEN(c, i) ITFS_FOUR(c, i), ITFS_FOUR(c, i + 4), ITFS_FOUR(c, i + 8), ITFS_FOUR(c, i + 12)
-#define ITFS_SUMS_32(c) ITFS_SIXTEEN(c, 0)
-#define ITFS_SUMS_64(c) ITFS_SUMS_32(c), ITFS_SIXTEEN(c, 16)
+#define ITFS_SUMS_64(c) ITFS_SIXTEEN(c, 0), ITFS_SIXTEEN(c, 16)
 #define ITFS_SUMS_96(c) ITFS_SUMS_64(c), ITFS_SIXTEEN(c, 32)
 #define ITFS_SUMS_128(c) ITFS_SUMS_96(c), ITFS_SIXTEEN(c, 48)
 
@@ -66,7 +65,6 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
 // A lane's sum 4j + i is row lane / 4 + 8 * (i / 2) of its warp's 16, column 8j + 2 * (lane % 4) + i % 2.
 template <Dtype kDtype, int kWidth, class Sum>
 ITFS_DEVICE void wgmma(Sum (&sums)[kWidth / 2], u64 x, u64 w, bool add) {
-  ITFS_WGMMA_OF_WIDTH(32, "%18");
   ITFS_WGMMA_OF_WIDTH(64, "%34");
   ITFS_WGMMA_OF_WIDTH(96, "%50");
   ITFS_WGMMA_OF_WIDTH(128, "%66");
