@@ -159,6 +159,10 @@ ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
 // With many rows every block would spend long on converting the same ones, so a step before does it.
 ITFS_SHARED_CODE bool takes_ready_rows(int rows) { return rows > 8; }
 
+// Hopper has the shared memory to stage twice as much of K for the most rows.
+ITFS_SHARED_CODE bool stages_more(bool is_hopper, int rows) { return is_hopper && rows > 16; }
+constexpr int kStreamLargeSharedBytes = 77 * 1024;
+
 struct Stream {
   Matmul mm;
   Routing routing;

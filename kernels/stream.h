@@ -8,9 +8,9 @@
 
 namespace itfs {
 
-struct StreamShared {
+template <int kRows> struct StreamShared {
   union {
-    StagedRows staged;
+    StagedRows<kRows> staged;
     float sums[kStreamWarps][kStreamMaxRows][32 + 4];  // [warp][token][weight row], padded for the banks
   };
   float scales[kStreamWarps][32], biases[kStreamWarps][32];
@@ -29,7 +29,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   using Rows = typename Loop::Rows;
 
  public:
-  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared& shared) : p_(p), mm_(p.mm), shared_(shared) {
+  ITFS_DEVICE StreamBlock(const Stream& p, StreamShared<kRows>& shared) : p_(p), mm_(p.mm), shared_(shared) {
     take_share();
   }
 
@@ -191,6 +191,10 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
 
   ITFS_DEVICE void multiply(Loop& loop, Rows& rows, int group, int first) {
     const int lane = lane_index(), thread = thread_index(), count = rows.rows();
+    if (kRole == kUp && !kRowsAreReady && mm_.x.smooth.data && thread == 0) {
+      const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
+      prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
+    }
     loop.start(group);
 
     // Fetched now, so that the end of the block waits for nothing.
@@ -209,10 +213,6 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if constexpr (kRole == kUp) {
       if (mm_.out_smooth.data && own_column() < mm_.n)
         factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
-      if (!kRowsAreReady && mm_.x.smooth.data && thread == 0) {
-        const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
-        prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
-      }
     }
     if constexpr (kIsDown) {
       if (thread < count) factor = weight_bits_of_pair(p_.routing, result_row(first + thread));
@@ -305,14 +305,23 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
 
   const Stream& p_;
   const Matmul& mm_;
-  StreamShared& shared_;
+  StreamShared<kRows>& shared_;
   int warp_, team_;
   WarpWork work_;
 };
 
 template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream(const Stream& p) {
-  ITFS_BLOCK_SHARED StreamShared shared;
-  if constexpr (kQuantized || kForm == kUsual) StreamBlock<kRole, kRows, kForm>(p, shared).run();
+  using Shared = StreamShared<kRows>;
+  if constexpr (stages_more(kOnHopper, kRows)) {
+#ifdef ITFS_HOPPER
+    static_assert(sizeof(Shared) <= kStreamLargeSharedBytes);
+    extern __shared__ Unit memory[];
+    StreamBlock<kRole, kRows, kForm>(p, *reinterpret_cast<Shared*>(memory)).run();
+#endif
+  } else if constexpr (kQuantized || kForm == kUsual) {
+    ITFS_BLOCK_SHARED Shared shared;
+    StreamBlock<kRole, kRows, kForm>(p, shared).run();
+  }
 }
 
 }  // namespace itfs

@@ -36,7 +36,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
   static constexpr bool kScalesRows = kQuantized && !kScalesSteps;
-  using Rows = Staging<kPieceUnits, kBatchSteps, kForm == kLight ? 2 : 4>;
+  using Rows = Staging<StagedRows<kRows>, kPieceUnits, kBatchSteps, kForm == kLight ? 2 : 4>;
   float sums[2][kTokenTiles][4] = {};
 
   ITFS_DEVICE StreamLoop(const Stream& p, const WarpWork& work) : p_(p), k_(work.part * kBatch) {
@@ -74,7 +74,13 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   // resume(): loads return in order, and the next chunk of rows must not queue behind it.
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
-      multiply(rows, u32(k_ - rows.first()) / kStep);
+      const int step = u32(k_ - rows.first()) / kStep;
+      // The most rows are an allowance for uneven routing, which most experts don't use up.
+      if (kRows > 16 && rows.rows() <= 16) {
+        multiply<lesser(16 / kMmaTokens, int(kTokenTiles))>(rows, step);
+      } else {
+        multiply<kTokenTiles>(rows, step);
+      }
       k_ += kBatch << p_.split_shift;
       is_loading_ = k_ < rows.end();
       if (is_loading_) load();
@@ -126,11 +132,11 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     return {scales.data, !kIsGemm && scales.dtype == kBf16 ? kBf16 : kFp32};
   }
 
-  ITFS_DEVICE void multiply(const Rows& rows, int step) {
+  template <int kLiveTiles> ITFS_DEVICE void multiply(const Rows& rows, int step) {
     const int lane = lane_index();
     u32 cursors[kTokenTiles];
 #pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
+    for (int t = 0; t < kLiveTiles; ++t) {
       cursors[t] =
           rows.cursor(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step, mma_quarter(lane));
     }
@@ -139,10 +145,10 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       float parts[2][kTokenTiles][4] = {};
 #pragma unroll
       for (int i = 0; i < 4 / kScales; ++i)
-        multiply_unit(kScalesSteps ? parts : sums, rows, cursors, block * 4 / kScales + i);
+        multiply_unit<kLiveTiles>(kScalesSteps ? parts : sums, rows, cursors, block * 4 / kScales + i);
       const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
-      for (int i = 0; kScalesSteps && i < 2 * kTokenTiles * 4; ++i) {
+      for (int i = 0; kScalesSteps && i < 2 * kLiveTiles * 4; ++i) {
         const int tile = i % 2, t = i / 8, j = i / 2 % 4;
         const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_sum_token(lane, j)];
         sums[tile][t][j] +=
@@ -151,6 +157,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
   }
 
+  template <int kLiveTiles>
   ITFS_DEVICE void multiply_unit(float (&into)[2][kTokenTiles][4], const Rows& rows, const u32* cursors,
                                  int index) {
     u32 w[2][2][kLaneRows][2];  // [tile][half of the unit]
@@ -162,7 +169,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       for (int word = 0; word < 4; ++word) w[tile][word / 2][r][word % 2] = unit.words[word];
     }
 #pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) {
+    for (int t = 0; t < kLiveTiles; ++t) {
       const Unit unit = rows.read(cursors[t], index);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {

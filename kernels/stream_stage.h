@@ -7,19 +7,25 @@ namespace itfs {
 constexpr int kStreamThreads = kStreamWarps * kLanes;
 constexpr int kStreamMaxRows = 32;  // of activations, at a time
 constexpr int kStep = kScaleBlock;
-constexpr int kStagedSteps = 128;  // over all rows
 
-struct StagedRows {
-  Unit units[kStagedSteps * kBlockUnits];
-  float scales[kStagedSteps + kStreamMaxRows];  // [step][row]
+#ifdef ITFS_HOPPER
+constexpr bool kOnHopper = true;
+#else
+constexpr bool kOnHopper = false;
+#endif
+
+template <int kRows> struct StagedRows {
+  static constexpr int kSteps = stages_more(kOnHopper, kRows) ? 256 : 128;  // over all rows
+  Unit units[kSteps * kBlockUnits];
+  float scales[kSteps + kStreamMaxRows];  // [step][row]
 };
 
 // Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk.
-template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
+template <class Staged, int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
   static constexpr int kStride = kStreamThreads / kBlockUnits;
 
  public:
-  ITFS_DEVICE Staging(StagedRows& staged, int rows, int k, int split_shift)
+  ITFS_DEVICE Staging(Staged& staged, int rows, int k, int split_shift)
       : staged_(staged),
         rows_(rows),
         k_(k),
@@ -99,7 +105,7 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
 
   // Whole rounds where one fits, so that no warp sits out the end of a chunk.
   ITFS_DEVICE int capacity() const {
-    const int most = step_of(kStagedSteps);
+    const int most = step_of(Staged::kSteps);
     return most & -(most < round_ ? kBatchSteps : round_);
   }
   ITFS_DEVICE int steps() const {
@@ -125,7 +131,7 @@ template <int kPieceUnits, int kBatchSteps, int kAtOnce> class Staging {
     if (kQuantized && own_unit() == 0) staged_.scales[index] = value.scale;
   }
 
-  StagedRows& staged_;
+  Staged& staged_;
   const int rows_, k_;
   const int round_;    // steps, in one batch of each warp
   const int divider_;  // i * divider_ >> 16 is i / rows_, for these small numbers

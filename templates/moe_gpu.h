@@ -39,8 +39,10 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   const Load load = load_of(layer.routing);
   const bool can_tile =
       tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
-  // Past these, streaming spends more on reading activations than it saves in launches.
-  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : kQuantized ? 1 : 8;
+  // Past these, streaming spends more on activations than it saves in launches. Widening FP8 or int8
+  // is a little slower than the tile kernel, so it pays only while there are few weights to read.
+  const bool is_small = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) < 256 << 20;
+  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : !kQuantized ? 8 : is_small ? 4 : 1;
   const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= most_rows;
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);

@@ -26,18 +26,19 @@ inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
 
 // Divides K among more warps until the blocks fill the GPU and are short enough to leave no long tail.
 inline int preferred_split(const Matmul& mm, Load load, int processors, const StreamPlan& plan) {
-  const i64 teams = i64(load.groups) * ceil_div(mm.n, plan.warp_columns);
   // Narrower blocks stage the activations more often, which costs more when they must be converted.
   const i64 longest_block = 1024 * (kQuantized ? 384 + 128 * i64(load.rows) : 128 + 64 * i64(load.rows));
-  const int enough_blocks = kQuantized ? processors * 7 / 5 : processors * 7 / 4;
+  const int enough_blocks = kQuantized ? processors * 8 / 7 : processors * 7 / 4;
   int shift = 0;
   for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
-    const bool fills = (teams << shift) / kStreamWarps >= enough_blocks;
-    // Two blocks run on an SM at once, and a second wave that is under half full wastes most of its time.
-    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift,
-              blocks = (teams << shift) / kStreamWarps;
-    if (fills && block_bytes <= longest_block && (blocks <= 2 * processors || blocks >= 3 * processors))
-      break;
+    const i64 blocks = i64(load.groups) * ceil_div(mm.n, plan.warp_columns * kStreamWarps >> shift);
+    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift;
+    // Two blocks run on an SM at once. A last wave that is under half full wastes most of its time,
+    // which matters when it is the second, or is long.
+    const i64 waves = ceil_div(blocks, 2 * processors);
+    const bool ends_thin = waves > 1 && blocks - (waves - 1) * 2 * processors < processors;
+    const bool wastes = ends_thin && (waves == 2 || (waves <= 4 && block_bytes >= 512 * 1024));
+    if (blocks >= enough_blocks && block_bytes <= longest_block && !wastes) break;
   }
   return shift;
 }
@@ -112,8 +113,9 @@ inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, con
                      : by_token         ? routing.tokens
                      : p.by_pair        ? pairs
                                         : routing.global_experts;
-  return gpu.launch(stream_kernel(plan),
-                    overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes), &p, sizeof p);
+  Shape shape = overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes);
+  if (stages_more(kIsHopper, plan.rows)) shape.shared_bytes = kStreamLargeSharedBytes;
+  return gpu.launch(stream_kernel(plan), shape, &p, sizeof p);
 }
 
 }  // namespace itfs

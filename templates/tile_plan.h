@@ -125,7 +125,8 @@ inline int row_tiles(const Matmul& mm, const TilePlan& plan) {
 }
 
 inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors) {
-  return mm.groups.layout == kBatched && mm.groups.count == 1 && row_tiles(mm, plan) <= 2 &&
+  const int most_row_tiles = plan.pairing == kShareWeights ? 1 : 2;  // a pair's two halves are its two
+  return mm.groups.layout == kBatched && mm.groups.count == 1 && row_tiles(mm, plan) <= most_row_tiles &&
          (plan.split > 1 || row_tiles(mm, plan) * column_tiles(mm, plan) * cluster_size(plan) <= processors);
 }
 
