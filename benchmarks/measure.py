@@ -18,6 +18,7 @@ from benchmarks.results import Row
 
 # The best rates that any kernel was seen to reach on an H100 80GB HBM3, for each microsecond.
 _H100_BYTES, _H100_BF16_FLOPS, _H100_FP8_FLOPS = 3.22e6, 834e6, 1577e6
+WARMING_CALLS, HOST_CALLS = 10, 50
 
 
 def h100_floor_us(case: Case) -> float:
@@ -81,8 +82,11 @@ def _fill(machine: Machine, case: Case, row: Row) -> None:
 
     if on_gpu:
         row.us = timing.graph_us(run, case.copies)
-        # Few enough calls that the launch queue never fills and makes the host wait.
-        row.host_us = timing.wall_us(run, 1, calls=max(5, min(30, int(10_000 / row.us))))
+        # The first calls after a rest find the CPU's caches cold. Few enough follow that the launch
+        # queue never fills and makes the host wait.
+        timing.wall_us(run, 1, calls=WARMING_CALLS)
+        timing.synchronize(case.device)
+        row.host_us = timing.wall_us(run, 1, calls=HOST_CALLS)
     else:
         calls = int(1 / (timing.wall_us(run, 1, calls=1) * 1e-6))
         row.us = timing.wall_us(run, case.copies, calls=max(3, min(200, calls)))
