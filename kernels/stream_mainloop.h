@@ -75,9 +75,10 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
       const int step = u32(k_ - rows.first()) / kStep;
-      // The most rows are an allowance for uneven routing, which most experts don't use up.
-      if (kRows > 16 && rows.rows() <= 16) {
-        multiply<lesser(16 / kMmaTokens, int(kTokenTiles))>(rows, step);
+      // The most rows are an allowance for uneven routing, which most experts don't use up. AMD's
+      // wider tiles leave no registers for a second form of the loop.
+      if (kTokenTiles > 2 && rows.rows() <= 2 * kMmaTokens) {
+        multiply<lesser(2, int(kTokenTiles))>(rows, step);
       } else {
         multiply<kTokenTiles>(rows, step);
       }
