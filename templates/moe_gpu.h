@@ -51,7 +51,7 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
     ITFS_TRY(plan_streams(plan, load, processors, knobs));
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
-    ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and activations in the dtype of the weights");
+    ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
   } else {
