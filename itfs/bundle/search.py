@@ -24,6 +24,7 @@ class Named(Protocol):
 
 _folders: list[str] = []
 _listeners: list[Callable[[], None]] = []
+offers_tuning = True  # `itfs tune` wants only the libraries
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
@@ -57,7 +58,7 @@ def lookup(config: Named) -> Path | None:
 def tuning_files() -> list[Path]:
     """A damaged one costs only speed, so it is left out with a warning."""
     paths = []
-    for bundle in (bundle for bundle in loaded() if manifest.TUNING in bundle.entries):
+    for bundle in (bundle for bundle in loaded() if offers_tuning and manifest.TUNING in bundle.entries):
         try:
             paths.append(bundle.checked_path(manifest.TUNING))
         except Error as error:

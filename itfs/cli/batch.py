@@ -39,10 +39,7 @@ def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Pat
             contents[manifest.TUNING] = writer.Content(tuning.read_bytes())
         bundle = writer.add(folder, contents)
         click.echo(f"Libraries in {bundle.folder}: {len(bundle.libraries)}. Set ITFS_BUNDLE to that folder.")
-        if stale := sum(not _applies(bundle, key, entry) for key, entry in tuned.items()):
-            click.echo(
-                f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True
-            )
+        _warn_of_stale_tuning(bundle)
 
     for config, failure in failures.items():
         click.echo(f"\n{_role(config)}: {failure}", err=True)
@@ -81,9 +78,19 @@ def _already_there(bundle: manifest.Manifest | None, role: str, build_id: str) -
     return None
 
 
-def _applies(bundle: manifest.Manifest, key: tuning_file.Key, tuned: tuning_file.Entry) -> bool:
-    entry = bundle.entries.get(_role(Config(key.op, key.weights, key.arch)))
-    return entry is not None and entry.build_id == tuned.build
+def _warn_of_stale_tuning(bundle: manifest.Manifest) -> None:
+    """Also when the file came with an earlier build, whose libraries have just been replaced."""
+    if manifest.TUNING not in bundle.entries:
+        return
+    try:
+        tuned = tuning_file.read(bundle.checked_path(manifest.TUNING))
+    except (Error, ValueError) as error:
+        click.echo(f"Warning: {error} Give --tuning to replace that file.", err=True)
+        return
+    builds = {role: entry.build_id for role, entry in bundle.entries.items()}
+    stale = sum(builds.get(_role(Config(k.op, k.weights, k.arch))) != tuned[k].build for k in tuned)
+    if stale:
+        click.echo(f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True)
 
 
 def _role(config: Config) -> str:

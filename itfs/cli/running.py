@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 import itfs
 from itfs import tuning_file
+from itfs.bundle import search
 from itfs.cli import model_config, options
 from itfs.cli.json_input import InputError
 from itfs.cli.model_config import Layer
@@ -81,6 +82,9 @@ def tune(
     chosen = trials.pick_device(device)
     click.echo(f"Device: {trials.describe(chosen)}")
     buckets = [1 << power for power in range((max_tokens - 1).bit_length() + 1)]
+    # A choice that is known from elsewhere would not be tuned, and so be missing from this file.
+    os.environ.pop("ITFS_TUNING_FILE", None)
+    search.offers_tuning = False
     with itfs.autotune(cache=output):
         if layer is not None:
             click.echo(f"Layer: {layer}")

@@ -73,7 +73,8 @@ class Library:
 def find(config: Config) -> Library:
     library = _found.get(config)
     if library is None:
-        command = f"Run `itfs build --config {config.name} --arch {config.arch} -o DIR`"
+        what = "--tuning FILE" if config.fixed_n_k else f"--config {config.name} --arch {config.arch}"
+        command = f"Run `itfs build {what} -o DIR`"
         library = _found[config] = locate(config, config.op, lambda: _build(config), command)
     return library
 

@@ -50,6 +50,8 @@ print(call())
 def test_no_jit_names_the_config_and_the_command_even_with_a_warm_cache(site):
     site.call()
     assert "itfs build --config sorting --arch cpu -o DIR" in site.error(ITFS_NO_JIT="1")
+    _, err = site.run("library.find(Config('gemm', 'fp8', 'sm_90a', (8, 16)))", 1, ITFS_NO_JIT="1")
+    assert "itfs build --tuning FILE -o DIR" in err
 
 
 def test_a_missing_tool_is_named(site):

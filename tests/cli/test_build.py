@@ -194,6 +194,9 @@ def test_a_bundle_carries_a_tuning_file_and_warns_of_stale_choices(bundle, tmp_p
         *BUILD_SORTING, bundle, "--tuning", tmp_path / "tuned.json"
     )
     assert tuning_file.read(manifest.read(bundle).checked_path(manifest.TUNING)) == {key: entry}
+    assert "1 of 1 tuned choices fit no library" in itfs(*BUILD_SORTING, bundle)
+    (bundle / "tuning.json").unlink()
+    assert "Give --tuning" in itfs(*BUILD_SORTING, bundle)
 
 
 def test_verify_names_each_damaged_file(bundle):

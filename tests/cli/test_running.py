@@ -66,6 +66,15 @@ def test_tune_writes_a_file_that_fits_the_model_s_bundle(tmp_path, device):
     )
 
 
+def test_tune_s_file_is_whole_even_if_a_bundle_or_another_file_has_its_choices(tmp_path):
+    first, second, bundle = tmp_path / "first.json", tmp_path / "second.json", tmp_path / "bundle"
+    tune = ("tune", "--gemm", "8x16", "--max-tokens", 1, "--device", "cpu", "-o")
+    itfs(*tune, first)
+    writer.add(bundle, {manifest.TUNING: writer.Content(first.read_bytes())})
+    itfs(*tune, second, ITFS_BUNDLE=bundle, ITFS_TUNING_FILE=first)
+    assert tuning_file.read(second).keys() == tuning_file.read(first).keys() != set()
+
+
 def test_tune_adds_the_choices_that_a_user_s_gemms_look_for(tmp_path, device):
     tuned = tmp_path / "tuned.json"
     common = ("--max-tokens", 2, "--device", device, "-o", tuned)
