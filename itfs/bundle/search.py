@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -24,7 +25,7 @@ class Named(Protocol):
 
 _folders: list[str] = []
 _listeners: list[Callable[[], None]] = []
-offers_tuning = True  # `itfs tune` wants only the libraries
+_offers_tuning = True
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
@@ -58,12 +59,23 @@ def lookup(config: Named) -> Path | None:
 def tuning_files() -> list[Path]:
     """A damaged one costs only speed, so it is left out with a warning."""
     paths = []
-    for bundle in (bundle for bundle in loaded() if offers_tuning and manifest.TUNING in bundle.entries):
+    for bundle in (bundle for bundle in loaded() if _offers_tuning and manifest.TUNING in bundle.entries):
         try:
             paths.append(bundle.checked_path(manifest.TUNING))
         except Error as error:
             warnings.warn(f"Ignoring a tuning file: {error}", stacklevel=1)
     return paths
+
+
+@contextmanager
+def without_tuning() -> Iterator[None]:
+    """For `itfs tune`: the bundles give their libraries, but not their tuning files."""
+    global _offers_tuning
+    _offers_tuning = False
+    try:
+        yield
+    finally:
+        _offers_tuning = True
 
 
 def _open(folder: str | os.PathLike[str]) -> Manifest:

@@ -84,8 +84,7 @@ def tune(
     buckets = [1 << power for power in range((max_tokens - 1).bit_length() + 1)]
     # A choice that is known from elsewhere would not be tuned, and so be missing from this file.
     os.environ.pop("ITFS_TUNING_FILE", None)
-    search.offers_tuning = False
-    with itfs.autotune(cache=output):
+    with search.without_tuning(), itfs.autotune(cache=output):
         if layer is not None:
             click.echo(f"Layer: {layer}")
             for kind in layer.quantizations:
