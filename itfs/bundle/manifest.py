@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Manifest(NamedTuple):
         path = Path(os.path.realpath(self.folder / entry.path))
         if not path.is_relative_to(self.folder):
             problem = f"is a link to {path}, outside the bundle"
-        elif not os.path.isfile(path):
+        elif not _is_file(path):
             problem = "is missing"
         elif sha256(_read(path)) != entry.sha256:
             problem = f"does not have the hash that {FILE_NAME} records"
@@ -77,7 +78,7 @@ class Manifest(NamedTuple):
 def read(folder: str | os.PathLike[str]) -> Manifest:
     folder = Path(os.path.realpath(folder))
     path = folder / FILE_NAME
-    if not os.path.isfile(path):
+    if not _is_file(path):
         raise Error(f"{folder} is not a bundle: it has no {FILE_NAME}. `itfs build -o DIR` makes one.")
     if path.stat().st_size > MAX_BYTES:
         raise Error(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
@@ -103,6 +104,16 @@ def _entry(role: str, value: object) -> Entry:
                     raise ValueError(f"{text!r} is not a plain name inside the bundle's folder")
             return Entry(path, digest, str(rest.get("build_id", "")))
     raise ValueError(f'{role!r} needs a "path" and a "sha256"')
+
+
+def _is_file(path: Path) -> bool:
+    """A file in a folder that this user may not enter must not pass for a missing one."""
+    try:
+        return stat.S_ISREG(path.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 def _read(path: Path) -> bytes:

@@ -15,6 +15,17 @@ class _Commands(click.Group):
             return super().invoke(context)
         except Error as error:
             raise click.ClickException(str(error)) from None
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise click.ClickException(
+                "running kernels needs torch, which is not installed. "
+                "`build`, `precompile` and `verify --hashes-only` work without it."
+            ) from None
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, as on a GPU that is also serving
+                raise
+            raise click.ClickException(str(error)) from None
 
 
 main = _Commands(

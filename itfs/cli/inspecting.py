@@ -72,28 +72,30 @@ def verify(folder: Path, hashes_only: bool) -> None:
         bundle = manifest.read(folder)
     except Error as error:
         raise InputError(str(error)) from None
-    failed = []
+    failed, runs = [], 0
     for role, entry in bundle.entries.items():
         try:
             bundle.checked_path(role)
-            click.echo(f"ok    {entry.path:32} hash matches{'' if hashes_only else _run(bundle, role)}")
+            ran, result = _run(bundle, role) if role in bundle.libraries and not hashes_only else (False, "")
+            runs += ran
+            click.echo(f"ok    {entry.path:32} hash matches{result and '; '}{result}")
         except (Error, ValueError) as error:
             click.echo(f"FAIL  {entry.path:32} {error}")
             failed.append(entry.path)
     if failed:
         raise Error(f"{len(failed)} of {len(bundle.entries)} files failed: {', '.join(failed)}")
-    click.echo(f"All {len(bundle.entries)} files passed.")
+    click.echo(
+        f"All {len(bundle.entries)} files passed. Libraries run here: {runs} of {len(bundle.libraries)}."
+    )
 
 
-def _run(bundle: manifest.Manifest, role: str) -> str:
-    if role not in bundle.libraries:
-        return ""
+def _run(bundle: manifest.Manifest, role: str) -> tuple[bool, str]:
     if bundle.host != platform.machine():
-        return f"; not run: it is for {bundle.host} hosts"
+        return False, f"not run: it is for {bundle.host} hosts"
     from itfs.cli import trials
 
     itfs.load_bundle(bundle.folder)
-    return f"; {trials.try_library(*role.split('/'))}"
+    return trials.try_library(*role.split("/"))
 
 
 def _section(title: str, lines: Callable[[], list[str]]) -> None:
@@ -110,8 +112,10 @@ def _or_why_not(describe: Callable[..., str], *arguments: object) -> str:
 
 
 def _devices() -> list[str]:
-    import torch
-
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return [f"torch can't be imported ({error}). Building a bundle does not need it."]
     from itfs.cli import trials
 
     lines = [f"{device!s:12}{_or_why_not(trials.describe, device)}" for device in trials.all_devices()]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import itfs
+from itfs import catalogue
 from itfs.cli.json_input import InputError
 from itfs.cli.model_config import Layer
 from itfs.cli.quantization import Quantization
@@ -52,6 +53,10 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
     element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
     needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
     _require_memory(needed, device, f"the layer's {kind} weights take", "Split it with --tp or --ep.")
+    needed += max(tokens) * (
+        6 * layer.hidden + 4 * layer.all_experts
+    )  # the input and routing start as float32
+    _require_memory(needed, device, f"with {max(tokens):,} tokens the layer takes over", "Use fewer tokens.")
     mode = cases.MODES[kind.mode]
     mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)
     case = cases.moe_case(
@@ -109,22 +114,28 @@ def microseconds(case: Case) -> float:
     return statistics.median(measure() for _ in range(_TIMED_CALLS))
 
 
-def try_library(arch: str, name: str) -> str:
-    """Runs the library that a call finds under this name. Raises Error for a wrong result."""
+def try_library(arch: str, name: str) -> tuple[bool, str]:
+    """Whether the library that a call finds under this name was run, and how it went.
+
+    Raises Error for a wrong result.
+    """
     device = next((device for device in all_devices() if _arch_or_none(device) == arch), None)
-    known = re.fullmatch(r"sorting|moe_([a-z0-9]+)|gemm_([a-z0-9]+)(?:_(\d+)x(\d+))?", name)
-    if known is None:
-        return "not run: a user's kernel has no reference"
+    sized = re.fullmatch(r"(gemm_\w+)_(\d+)x(\d+)", name)
+    general, n, k = sized.groups() if sized else (name, None, None)
+    config = next((config for config in catalogue.configs(arch) if config.name == general), None)
+    if config is None:  # a user's kernel, or a library from a later release
+        return False, "not run: there is no reference for it"
     if device is None:
-        return f"not run: no {arch} device here"
-    if name == "sorting":
+        return False, f"not run: no {arch} device here"
+    if config.op == "sorting":
         _try_sorting(device)
-        return f"exact on {device}"
-    results = _try_moe(known[1], device) if known[1] else _try_gemm(known[2], known[3], known[4], device)
+        return True, f"exact on {device}"
+    weights = config.weights
+    results = _try_moe(weights, device) if config.op == "moe" else _try_gemm(weights, n, k, device)
     error, bound = max(results, key=lambda result: result[0] / result[1])
     if error > bound:
         raise Error(f"a row is off by {error:.2%} on {device}; at most {bound:.2%} is allowed")
-    return f"worst row error {error:.2%} on {device} (allowed {bound:.2%})"
+    return True, f"worst row error {error:.2%} on {device} (allowed {bound:.2%})"
 
 
 def _try_moe(weights: str, device: torch.device) -> Iterator[tuple[float, float]]:

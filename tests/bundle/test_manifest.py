@@ -60,6 +60,19 @@ def test_a_damaged_library_is_never_offered(tmp_path, damage):
         bundle.lookup(SORTING)
 
 
+@pytest.mark.parametrize("closed", [".", "cpu"])
+def test_a_folder_that_may_not_be_entered_is_not_called_missing(tmp_path, monkeypatch, closed):
+    def stat(path, **options):
+        if path.parent == tmp_path / closed:
+            raise PermissionError(13, "Permission denied")  # a mode would not stop root
+        return os.stat(path, **options)
+
+    monkeypatch.setenv("ITFS_BUNDLE", str(make(tmp_path)))
+    with monkeypatch.context() as patch, pytest.raises(itfs.Error, match="Permission denied"):
+        patch.setattr(type(tmp_path), "stat", stat)
+        bundle.lookup(SORTING)
+
+
 def test_a_damaged_tuning_file_costs_only_a_warning(tmp_path):
     itfs.load_bundle(make(tmp_path))
     (tmp_path / "tuning.json").write_text("{}")

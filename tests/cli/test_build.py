@@ -209,4 +209,17 @@ def test_verify_names_each_damaged_file(bundle):
 def test_verify_runs_nothing_from_another_kind_of_host(bundle):
     path = bundle / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"host": "riscv128"}))
-    assert "not run: it is for riscv128 hosts" in itfs("verify", bundle)
+    output = itfs("verify", bundle)
+    assert "not run: it is for riscv128 hosts" in output and "Libraries run here: 0 of 1" in output
+
+
+def test_verify_runs_only_the_libraries_that_this_release_knows(bundle):
+    writer.add(bundle, {f"cpu/{name}": writer.Content(b"later") for name in ("moe_fp4", "gemm_fp4", "mine")})
+    assert "All 5 files passed. Libraries run here: 1 of 4" in itfs("verify", bundle)
+
+
+def test_without_torch_info_works_and_a_command_that_needs_it_says_so(bundle):
+    no_torch = ("-c", "import sys; sys.modules['torch'] = None; from itfs.cli import main; main()")
+    assert "torch can't be imported" in python(*no_torch, "info")
+    for command in (["demo"], ["verify", bundle]):
+        assert "needs torch" in python(*no_torch, *command, status=1)

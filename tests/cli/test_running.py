@@ -1,5 +1,6 @@
 """The commands that run kernels."""
 
+import os
 import re
 
 import torch
@@ -54,6 +55,20 @@ def test_bench_refuses_a_layer_that_cannot_fit(tmp_path):
     sizes = '"num_experts": 1024, "moe_k": 1, "hidden_size": 65536, "intermediate_size": 65536'
     (tmp_path / "config.json").write_text(f'{{{sizes}, "dtype": "float16"}}')
     assert "Split it with --tp or --ep" in invoke("bench", "--model", tmp_path, status=2)
+
+
+def test_bench_refuses_more_tokens_than_fit(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**15)  # 1 GiB
+    output = invoke("bench", "--model", INPUTS, "--tokens", 2**20, "--device", "cpu", status=2)
+    assert "Use fewer tokens" in output
+
+
+def test_a_full_gpu_is_no_traceback(monkeypatch):
+    def full(**case):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(package, "asm_moe", full)
+    assert "Error: CUDA out of memory" in invoke("bench", "--model", INPUTS, "--tokens", 1, status=1)
 
 
 def test_tune_writes_a_file_that_fits_the_model_s_bundle(tmp_path, device):
