@@ -45,10 +45,14 @@ def experts_forward(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     w1, w2 = getattr(layer, up), layer.down_proj
     if w1.dtype in (torch.float32, torch.float64):
         raise _refusal(layer, f"its weights are {w1.dtype}; load the model with dtype=torch.bfloat16")
+    if w1.dtype == torch.int8 and 2 * w1.shape[-1] == hidden_states.shape[-1]:
+        raise _refusal(layer, "its weights are FP4")
     options: dict[str, Any] = {}
     if layer.has_bias:
         options.update(w1_bias=getattr(layer, f"{up}_bias"), w2_bias=layer.down_proj_bias)
     if w1.dtype in (torch.bfloat16, torch.float16):
+        if getattr(layer, "down_proj_scale_inv", None) is not None:  # Module.to(dtype) casts FP8 too
+            raise _refusal(layer, f"its weights have scales but are {w1.dtype}; quantise after the last cast")
         states = hidden_states.to(w1.dtype)  # autocast leaves a norm's output in float32
     else:
         states = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states

@@ -147,6 +147,7 @@ def test_layers_that_cannot_be_computed_are_refused_by_name():
     case, fp8, tokens = cases.moe_case(), cases.moe_case("fp8_block"), torch.arange(3)[None]
     normalising = experts_layer(case)
     normalising.has_post_expert_norm = True
+    fp4 = fp8 | {"w1": fp8["w1"].view(torch.int8)[..., ::2]}
     for call, message in (
         (lambda: tiny_model("gpt_oss")(tokens), "GptOssExperts: .*transposed"),
         (lambda: tiny_model("mixtral", torch.float32)(tokens), "MixtralExperts: .*dtype=torch.bfloat16"),
@@ -155,6 +156,8 @@ def test_layers_that_cannot_be_computed_are_refused_by_name():
         (lambda: run(experts_layer(case, is_concatenated=False), case), "ToyExperts: .*interleaved"),
         (lambda: run(fp8_layer(fp8, swiglu_limit=10.0), fp8), "FP8Experts: its gate"),
         (lambda: run(experts_layer(fp8 | {"fc2_scale": None}), fp8), "no down_proj_scale_inv"),
+        (lambda: run(experts_layer(fp8).to(torch.bfloat16), fp8), "ToyExperts: .*after the last cast"),
+        (lambda: run(experts_layer(fp4), fp4), "ToyExperts: .*FP4"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
