@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from itfs.limits import MAX_EXPERTS, MAX_TOKENS
 from itfs.ops import calls, checks, moe_checks, routing, sorting, weights
@@ -70,8 +71,13 @@ class ExpertParallel:
         **options: Any,
     ) -> Tensor:
         """Returns the results of this rank's tokens. `topk_ids` are global; `options` are asm_moe's."""
+        # Ranks agree on the host, which can't be traced. As a decorator, this would import the compiler.
+        call = torch.compiler.disable(self._call) if is_dynamo_compiling() else self._call
+        return call(hidden_states, w1, w2, topk_weight, topk_ids, **options)
+
+    def _call(self, *tensors: Tensor, **options: Any) -> Tensor:
         try:
-            arguments = _ASM_MOE.bind(hidden_states, w1, w2, topk_weight, topk_ids, **options).arguments
+            arguments = _ASM_MOE.bind(*tensors, **options).arguments
             self._check(arguments)
         except Exception:
             self._agreement.refuse()
@@ -94,6 +100,7 @@ class ExpertParallel:
         checks.same_device(tensors, required=("hidden_states", "w1", "w2", "topk_weight", "topk_ids"))
         checks.addressable(tensors)
         _check_tokens(arguments, self._max_tokens)
+        _check_workspace(arguments)
         if arguments["w1"].shape[:1] != (len(self.local_experts),):
             raise ValueError(
                 f"w1 must hold this rank's {len(self.local_experts)} experts, {self.local_experts}, "
@@ -193,6 +200,17 @@ def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:
         checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
         checks.shape("output", output, list(x.shape), why=" as hidden_states is")
         checks.output_strides("output", output)
+
+
+def _check_workspace(arguments: Arguments) -> None:
+    """asm_moe sees only the rows that arrive, so it can't tell that it overwrites the caller's."""
+    if (workspace := arguments.get("workspace")) is None:
+        return
+    for name in _PER_TOKEN:
+        if (tensor := arguments.get(name)) is not None:
+            start = tensor.data_ptr() - workspace.data_ptr()
+            if max(start, 0) < min(start + checks.span_bytes(tensor), workspace.nbytes):
+                raise ValueError(f"workspace must not overlap {name}: give it memory of its own.")
 
 
 def _quantized(dtype: torch.dtype, fixed_scale: Tensor | None, tokens: Tokens) -> Tokens:

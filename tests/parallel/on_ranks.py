@@ -29,6 +29,15 @@ def first(ranks):
     return group if dist.get_rank() < ranks else None
 
 
+def impatient(ranks):
+    """A new group of the first ranks that soon times out, though they may take long to meet."""
+    group = dist.new_group(list(range(ranks)))
+    if dist.get_rank() < ranks:
+        dist.barrier(group)
+        group.set_timeout(TIMEOUT)
+    return group
+
+
 def layer_and_share(case, counts, dispatch, fixed=False, group=None, **options):
     """ExpertParallel for `case`, this rank's arguments, and which tokens those are."""
     rank = dist.get_rank(group)
@@ -154,6 +163,16 @@ def backward_is_an_error():
         moe(**share).sum().backward()
 
 
+def a_compiled_caller_gets_the_eager_bits():
+    if (group := first(2)) is None:
+        return
+    case = cases.moe_case("fp8_block", tokens=9)
+    for dispatch, fixed in FORMS:
+        moe, share, _ = layer_and_share(case, [5, 4], dispatch, fixed, group)
+        compiled = torch.compile(lambda moe, share: -moe(**share), backend="eager")
+        assert torch.equal(compiled(moe, share), -moe(**share)), (dispatch, fixed)
+
+
 def bad_construction_is_refused():
     outside = dist.new_group([0])
     for arguments, kind, message in (
@@ -181,6 +200,7 @@ def a_bad_argument_fails_every_rank_and_keeps_them_in_step():
             ("topk_ids", share["topk_ids"].float()),
             ("activation", "tanh"),
             ("expert_mask", torch.ones(6)),
+            ("workspace", share["hidden_states"]),
             ("no_such_option", 1),
         ):
             kind, message = ((TypeError, ValueError), name) if culprit else (itfs.Error, "rank 1 could not")
@@ -203,7 +223,7 @@ def too_many_tokens_on_every_rank_loses_nothing():
 
 
 def too_many_tokens_on_one_rank_times_the_other_out():
-    group = dist.new_group([0, 1], timeout=TIMEOUT)
+    group = impatient(2)
     if dist.get_rank() > 1:
         return
     case = cases.moe_case(tokens=8)
@@ -229,8 +249,7 @@ def outlive_a_dead_rank(rank, store_path, environ):
     dist.init_process_group("gloo", store=dist.FileStore(store_path, 3), rank=rank, world_size=3)
     case = cases.moe_case(tokens=9, experts=6, topk=6)
     itfs.asm_moe(**case)  # compiles, if need be, before any timeout counts
-    dist.barrier()
-    groups = [dist.new_group(timeout=TIMEOUT) for _ in FORMS]
+    groups = [impatient(3) for _ in FORMS]
     for (dispatch, fixed), group in zip(FORMS, groups, strict=True):
         moe, share, _ = layer_and_share(case, [3, 3, 3], dispatch, fixed, group)
         if rank == 1:
