@@ -78,9 +78,9 @@ def mm_problem(a: Any, b: Any, alpha: Any, out_dtype: Any, out: Any) -> Problem:
     if b.ndim == 3:
         sizes |= {"b_prepared": 1, "b_stride": k, "b_group_stride": sizes["n"] * k}
     if number:
+        as_float32 = torch.tensor(float(alpha), dtype=torch.float32, device="cpu").item()
         # The ABI reads zero bits as 1.0, so a zero travels as -0.0.
-        as_float32 = torch.tensor(float(alpha) or -0.0, dtype=torch.float32, device="cpu").item()
-        (sizes["alpha_bits"],) = struct.unpack("i", struct.pack("f", as_float32))
+        (sizes["alpha_bits"],) = struct.unpack("i", struct.pack("f", as_float32 or -0.0))
     elif alpha is not None:
         checks.dtype("alpha", alpha, [torch.float32])
         checks.shape("alpha", alpha, [], [1], [1, 1])

@@ -50,8 +50,8 @@ def quantize(
     for start in range(0, len(matrices), step):
         part = slice(start, start + step)
         values = matrices[part].float()
-        largest = _block_maxima(values, block)
-        scale[part] = torch.where(largest == 0, 1.0, largest / LARGEST[dtype])
+        fitted = _block_maxima(values, block) / LARGEST[dtype]
+        scale[part] = torch.where(fitted == 0, 1.0, fitted)
         q[part] = round_to(values / spread(scale[part], block, rows, columns), dtype)
     return q.view(*leading, rows, width), scale.view(*leading, *grid)
 

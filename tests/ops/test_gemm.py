@@ -118,6 +118,14 @@ def test_error_bound_and_the_same_bits_again(target, layout):
     assert_same_bits(results, results[0].expand_as(results))
 
 
+@pytest.mark.portable
+@every_layout
+def test_error_bound_at_small_sizes(target, layout):
+    case = gemm_case(layout, m=5, n=136, k=400, groups=2)
+    got, live = gemm(**target.put(case)).cpu(), live_rows(case)
+    assert_close(got[live], reference.gemm(**case)[live], reference.BOUND_GEMM, case)
+
+
 def test_a_batch_may_share_b_and_interleave_its_rows(target):
     case = exact.gemm_case("batched", m=20, n=136, k=256, groups=3)
     on_device = target.put(case)
@@ -203,6 +211,10 @@ def test_mm_alpha_may_be_a_number_or_absent(device, alpha):
     case, want = exact.mm_case(m=3, n=32, k=128, prepared=True)
     got = itfs.mm_fp8(**put(case, device) | {"alpha": alpha})
     assert_exact(got, 2 * want * (1 if alpha is None else alpha))
+
+
+def test_an_alpha_too_small_for_float32_is_zero(device):
+    assert not itfs.mm_fp8(**put(mm_case(), device) | {"alpha": 1e-50}).any()
 
 
 def test_mm_takes_a_dtype_or_an_out_as_its_fourth_argument(device):

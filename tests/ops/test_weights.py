@@ -33,6 +33,11 @@ def test_quantize_rounds_each_block_to_its_own_scale(dtype, largest, block_shape
         assert values[block].abs().max() == (largest if w[block].any() else 0)
 
 
+def test_a_row_whose_scale_would_underflow_becomes_zeros():
+    q, scale = itfs.quantize(torch.tensor([[1e-44, 0.0]]), FP8)
+    assert not (q.float() * scale).any()
+
+
 def test_quantize_keeps_any_leading_axes():
     for shape in ((5, 16), (2, 3, 5, 16), (0, 16)):
         q, scale = itfs.quantize(torch.ones(shape), "int4")
