@@ -90,7 +90,7 @@ def asm_moe(
             getattr(w2, "is_shuffled", False),
         )
     if prepared is None or prepared.requires_grad:
-        if compiling or (is_grad_enabled() and calls.need_grad(hidden_states, w1, w2, topk_weight)):
+        if compiling or (is_grad_enabled() and calls.need_grad(*tensors)):
             from itfs.integrations import torch_ops  # registers operators, so only when they are needed
 
             return torch_ops.asm_moe(
@@ -183,7 +183,7 @@ def _prepare(scope: Arguments) -> _Prepared:
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
         has_8_bit_input=x.dtype in checks.BYTES,
         sorts=any(buffer is not None for buffer in buffers),
-        requires_grad=calls.need_grad(x, w1, arguments["w2"], arguments["topk_weight"]),
+        requires_grad=calls.need_grad(*arguments.values()),
     )
 
 

@@ -216,6 +216,18 @@ def test_new_tensors_like_the_last_are_not_checked_again(device, mode, monkeypat
         assert_same_bits(itfs.asm_moe(**put(moe_case("fp8"), device)), want)
 
 
+@pytest.mark.parametrize("name", ["fc1_scale", "fc2_smooth_scale", "w2_bias"])
+def test_the_gradient_of_an_optional_input_is_not_dropped_silently(name):
+    case = moe_case("int8_smooth", bias=True)
+    case[name].requires_grad_()
+    with torch.no_grad():
+        want = itfs.asm_moe(**case)
+    got = itfs.asm_moe(**case)
+    assert_same_bits(got.detach(), want)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        got.sum().backward()
+
+
 def test_a_workspace_serves_fewer_tokens(device):
     case = put(moe_case("int8_smooth", tokens=1500, hidden=64), device)
     workspace = torch.empty(itfs.moe_workspace_size(**case), dtype=torch.uint8, device=device)
