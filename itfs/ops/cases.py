@@ -68,10 +68,10 @@ class Draw:
         }
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, **self._options)
+        return torch.randn(shape, dtype=torch.float32, **self._options)
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
-        return torch.rand(shape, **self._options) * (high - low) + low
+        return torch.rand(shape, dtype=torch.float32, **self._options) * (high - low) + low
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
         """From `low` to `high`, both included."""

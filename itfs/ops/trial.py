@@ -39,8 +39,11 @@ class Trial:
         self._case["output" if self._is_moe else "out"] = self._out
 
     def can_judge(self) -> bool:
-        """False for weights that are not loaded yet: all zeros, or holding NaN."""
-        return bool(self._want.isfinite().all() and self._want.any())
+        """False for weights that are not loaded yet (zeros, NaN), or that saturate fp16."""
+        if not 0 < self._want.abs().max().item() <= torch.finfo(self._out.dtype).max:
+            return False
+        # Saturation between a layer's two GEMMs shows as a bound that any result would pass.
+        return not (self._is_moe and self._out.dtype == torch.float16 and self._bound_at_these_sizes > 0.5)
 
     def is_right(self, choice: Choice) -> bool:
         self._out.zero_()

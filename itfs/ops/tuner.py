@@ -63,7 +63,11 @@ def _tune(problem: Problem) -> Choice:
     fixed_library = _start_fixed_build(problem)
     trial = Trial(problem)
     if not trial.can_judge():
-        warnings.warn(f"Not tuning {key.problem}: its weights give only zeros, or NaN.", stacklevel=1)
+        warnings.warn(
+            f"Not tuning {key.problem}: on Gaussian input its weights give only zeros, NaN, or values "
+            "too large for fp16.",
+            stacklevel=1,
+        )
         return DEFAULT
 
     times: dict[Choice, float] = {}

@@ -119,6 +119,30 @@ def test_weights_that_are_not_loaded_are_not_tuned(stand_in):
     assert not choices.tuned
 
 
+def test_weights_that_overflow_fp16_on_the_tuners_input_are_not_tuned(stand_in):
+    layer, product = moe_case("fp16"), gemm_case() | {"out": torch.empty(16, 256, dtype=torch.float16)}
+    layer["w1"] *= 2**12
+    layer["hidden_states"] /= 2**12
+    product["rhs"][1].mul_(2**18)
+    product["lhs"][1].div_(2**18)
+    only_inside = layer | {"w2": layer["w2"] / 2**12}
+    for function, case in ((itfs.asm_moe, layer), (itfs.asm_moe, only_inside), (itfs.fp8_gemm, product)):
+        want = function(**case).clone()
+        with pytest.warns(UserWarning, match="too large"), itfs.autotune():
+            assert_same_bits(function(**case), want)
+    assert not choices.tuned
+
+
+def test_tuning_does_not_depend_on_torchs_default_dtype(stand_in):
+    case = moe_case()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with itfs.autotune():
+            assert choice_for(case).tactic == FAST
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_batch_invariant_calls_keep_the_default(stand_in):
     with itfs.autotune():
         itfs.asm_moe(**moe_case())
