@@ -110,13 +110,12 @@ def _quant_options(config: Any) -> dict[str, Any]:
             raise ValueError(f"quant_config.{field} must not be set: itfs can't compute that.")
     if config.quant_dtype not in (None, *checks.BYTES):
         raise ValueError(f"quant_config.quant_dtype must be FP8, int8 or None, got {config.quant_dtype!r}.")
-    block = config.block_shape
     # a1_scale and a2_scale only calibrate the activations' rounding, which asm_moe does for each block.
     return {
         "fc1_scale": config.w1_scale,
         "fc2_scale": config.w2_scale,
         "a16": config.quant_dtype is None,
-        "block_shape": None if block is None else (max(1, block[0]), block[1]),
+        "block_shape": config.block_shape,
         "w1_bias": config.w1_bias,
         "w2_bias": config.w2_bias,
     }

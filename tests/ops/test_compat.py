@@ -77,6 +77,12 @@ def test_vllms_quant_config(device, mode, quant_dtype, block_shape):
     assert_moe(compat.fused_experts(*positional(given), quant_config=config), case)
 
 
+def test_scales_for_groups_of_one_row_are_refused_as_they_were_given():
+    case = moe_case("int8_a16")
+    with pytest.raises(ValueError, match=r"block_shape .* got \[0, 128\]"):
+        compat.fused_experts(*positional(case), quant_config=quant_config(case, None, [0, 128]))
+
+
 def test_vllms_expert_map_is_a_map(device):
     case, expert_map = moe_case(tokens=3, experts=3), torch.tensor([2, -1, 0, -1, 1], dtype=torch.int32)
     given = put(case | {"topk_ids": torch.tensor([[0, 1], [4, 2], [-1, 5]])}, device)
