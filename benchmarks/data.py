@@ -10,7 +10,8 @@ from torch import Tensor
 
 from benchmarks.cells import SCALE_BLOCK, Cell, GemmCell, MoeCell, Shape
 
-BYTES_BETWEEN_USES = 200e6  # four times an H100's L2 cache
+# Four times an H100's L2 cache, or twice the 256 MiB last-level cache of an MI300X or MI355X.
+BYTES_BETWEEN_USES = 540e6 if torch.version.hip else 200e6
 _SLAB_ELEMENTS = 1 << 28  # bounds the temporaries while weights are made
 
 

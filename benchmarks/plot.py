@@ -47,7 +47,7 @@ def _panel(axes: Any, suite: str, cells: list[Match]) -> None:
     axes.set_xticks(places, [match.ours.tokens for match in cells], rotation=90, fontsize=7)
     axes.set_ylabel("speed-up")
     axes.use_sticky_edges = False
-    axes.margins(x=0.01)
+    axes.set_xlim(-1, places[-1] + 1)  # autoscaling would leave out cells that have no figure
     axes.spines[["top", "right"]].set_visible(False)
     summary = f"{mean(speedups):.2f}x the best peer of each cell (geometric mean), by tokens"
     axes.set_title(f"{_TITLES[suite]} on {cells[0].ours.device}: {summary}", fontsize=10, loc="left")

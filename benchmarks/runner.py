@@ -18,6 +18,7 @@ from benchmarks.worker import Worker, WorkerError
 
 _MOST_COMPILERS = 16
 _COMPILE_SECONDS = 90
+_AITER_COMPILE_SECONDS = 3600  # it builds whole modules, and a build that is killed leaves its lock behind
 _MOST_CRASHES = 3  # of one contender in one suite; a broken one must not use up the run
 _COMPILED_ON_FIRST_USE = ("deepgemm", "vllm-sweep", "vllm-tuned", "vllm")  # the slowest first
 
@@ -35,8 +36,8 @@ def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
     shuffled = random.Random(0).sample(jobs, len(jobs))
     queue = collections.deque(j for name in _COMPILED_ON_FIRST_USE for j in shuffled if j.contender == name)
 
-    def drain() -> None:
-        with contextlib.closing(Worker(_COMPILE_SECONDS)) as worker, contextlib.suppress(IndexError):
+    def drain(queue: collections.deque[Job], seconds: float) -> None:
+        with contextlib.closing(Worker(seconds)) as worker, contextlib.suppress(IndexError):
             failures = 0
             while failures < _MOST_CRASHES:
                 job = queue.popleft()
@@ -47,7 +48,9 @@ def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
 
     with ThreadPoolExecutor(_MOST_COMPILERS) as threads:
         for _ in range(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))):
-            threads.submit(drain)
+            threads.submit(drain, queue, _COMPILE_SECONDS)
+    # One at a time, since each of its builds takes every core.
+    drain(collections.deque(job for job in jobs if job.contender == "aiter"), _AITER_COMPILE_SECONDS)
 
 
 def time_jobs(machine: Machine, jobs: Sequence[Job], timeout_seconds: float) -> Iterator[Row]:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from benchmarks import cells, measure, report, results
+from benchmarks import cells, measure, report, results, runner
 from benchmarks.contenders import ours
 from benchmarks.contenders.base import Machine
 from benchmarks.data import Cases, worst_row_error
@@ -62,6 +62,13 @@ def test_the_best_peer_is_the_fastest_right_one_of_the_last_run(tmp_path):
     assert (match.best.contender, match.speedup) == ("deepgemm", 2)
     assert "| all | 1 of 1 | 3.00 | 3.00 | 2.00 |" in report.markdown(rows)
     assert "| cublaslt | wrong |" in report.markdown(rows)
+
+
+def test_aiter_compiles_before_it_is_timed_and_with_far_more_time(monkeypatch):
+    seconds = {}
+    monkeypatch.setattr(Worker, "call", lambda self, *args: seconds.update({args[-1]: self._timeout_seconds}))
+    runner.compile_peers(None, [runner.Job("moe", None, name) for name in ("itfs", "vllm", "aiter")])
+    assert seconds.keys() == {"vllm", "aiter"} and seconds["aiter"] > 10 * seconds["vllm"]
 
 
 def test_a_worker_that_dies_or_hangs_is_replaced():
