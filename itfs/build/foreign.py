@@ -21,10 +21,11 @@ class Contents:
     def serves(self, arch: str) -> bool:
         if self.arch.startswith("gfx") or TARGETS[arch].driver != "cuda":
             return self.arch == arch
-        built, wanted = (int(re.sub(r"\D", "", name)) for name in (self.arch, arch))
+        # Only the major counts: sm_80 also stands for an sm_89, whose own code has no other key.
+        built, wanted = (int(re.sub(r"\D", "", name)) // 10 for name in (self.arch, arch))
         if self.arch.startswith("compute_") and self.arch[-1].isdigit():
             return built <= wanted  # the driver compiles plain PTX for any later GPU
-        return built // 10 == wanted // 10 and not arch.startswith("compute_")
+        return built == wanted and not arch.startswith("compute_")
 
 
 def read(binary: bytes) -> Contents:

@@ -12,9 +12,11 @@ import torch
 
 import itfs
 from examples import own_kernel
-from itfs.build import sources
+from itfs.build import amd, nvidia, sources
 from itfs.build.targets import vendor_of
+from itfs.bundle import manifest
 from itfs.runtime import devices
+from tests.amd import tools
 from tests.emulator import stand_in
 
 ARGS = {"out": torch.Tensor, "x": torch.Tensor, "n": ctypes.c_int64, "by": ctypes.c_float}
@@ -55,11 +57,10 @@ SHAPE = {"grid": (1,), "block": (32,)}
 @functools.cache
 def compiled(arch):
     try:
-        compiler = vendor_of(arch).compiler()
-    except itfs.Error as error:
-        pytest.skip(str(error))
-    with sources.unpacked({"own.cu": SOURCE}, "own") as folder:
-        return compiler.compile(folder, "own.cu", arch, []).binary
+        with sources.unpacked({"own.cu": SOURCE}, "own") as folder:
+            return vendor_of(arch).compiler().compile(folder, "own.cu", arch, []).binary
+    except itfs.Error as error:  # there is none, or it is too old
+        tools.need(False, f"a compiler for {arch}: {error}")
 
 
 @pytest.fixture
@@ -94,6 +95,10 @@ def test_the_example_launches(gpu, monkeypatch):
 
     monkeypatch.setattr(gpu, "_start", act_as_the_kernel)
     own_kernel.run({gpu.arch: compiled(gpu.arch)}, "cpu")  # which checks the result
+
+
+def test_ptx_for_a_later_gpu_of_the_same_family_goes_under_that_family_s_key():
+    itfs.Kernel("scale", {"sm_80": PTX.replace(b"sm_80", b"sm_89")}, ARGS)
 
 
 def test_none_is_a_null_pointer(gpu):
@@ -186,8 +191,14 @@ def test_a_bundle_serves_the_kernel_that_was_added_and_no_other(gpu, tmp_path, m
         itfs.Kernel("scale", {"sm_90a": PTX + b"// changed"}, ARGS)(X, X, 8, 1.0, **SHAPE)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_the_example_runs_and_a_kernel_follows_the_current_stream():
+def test_a_kernel_keeps_the_name_that_earlier_bundles_hold_it_under(tmp_path):
+    """If this fails, mend the package: users' bundles would no longer serve their kernels."""
+    itfs.Kernel("scale", {"sm_80": PTX}, ARGS).build(tmp_path)
+    assert manifest.read(tmp_path).libraries == ["sm_80/kernel_scale_2bf391fff096597a"]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_kernel_follows_the_current_stream():
     arch = devices.arch_of(torch.device("cuda"))
     mixed = itfs.Kernel("mixed", {arch: compiled(arch)}, MIXED)
     out, graph = torch.zeros(1, dtype=torch.float64, device="cuda"), torch.cuda.CUDAGraph()
@@ -196,4 +207,12 @@ def test_on_a_gpu_the_example_runs_and_a_kernel_follows_the_current_stream():
     assert out.item() == 0
     graph.replay()
     assert out.item() == 254.5
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_example_runs():
+    try:
+        (amd.Hiprtc if torch.version.hip else nvidia.Nvrtc)()  # the example knows no other compiler
+    except itfs.Error as error:
+        pytest.skip(str(error))
     subprocess.run([sys.executable, "-m", "examples.own_kernel"], cwd=sources.root(), check=True)
