@@ -54,7 +54,7 @@ def test_no_kernel_spills_and_two_waves_fit_a_simd(config):
 @EACH_CONFIG
 def test_the_hot_loops_hold_mfma_and_16_byte_loads(config, tmp_path):
     (tmp_path / "code").write_bytes(binary_of(config))
-    command = [tools.program("llvm-objdump-22", "/opt/rocm/llvm/bin/llvm-objdump"), "-d", tmp_path / "code"]
+    command = [tools.program("llvm-objdump-22"), "-d", tmp_path / "code"]  # ROCm's may not know gfx950
     _, *parts = re.split(r"^\w+ <(\w+)>:$", subprocess.check_output(command, text=True), flags=re.MULTILINE)
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     for kernel in kernels_of(config):

@@ -11,7 +11,7 @@ def need(found: object, what: str) -> None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
-def program(*names: str) -> str:
-    path = next(filter(None, map(shutil.which, names)), "")
-    need(path, names[0])
+def program(name: str) -> str:
+    path = shutil.which(name) or ""
+    need(path, name)
     return path

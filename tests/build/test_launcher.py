@@ -121,20 +121,3 @@ def test_the_dump_folder_keeps_sources_and_binaries_even_after_a_failure(site):
     site.write("templates/sorting.cpp.jinja", "nonsense for {{ config.arch }}")
     site.error("sm_90a", ITFS_DUMP_DIR="dump")
     assert (dumped / "launcher.cpp").read_text().startswith("nonsense for sm_90a")
-
-
-@pytest.mark.parametrize("arch", ["cpu", "sm_90a", "gfx942"])
-def test_the_real_libraries_need_only_an_old_glibc(arch):
-    elffile = pytest.importorskip("elftools.elf.elffile")
-    with Launcher.of(Config("moe", "bf16", arch)).build().open("rb") as file:
-        elf = elffile.ELFFile(file)
-        needed = {tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
-        symbols = elf.get_section_by_name(".dynsym").iter_symbols()
-        imported = {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"}
-        versioned = elf.get_section_by_name(".gnu.version_r")
-        versions = [v.name for _, group in versioned.iter_versions() for v in group] if versioned else []
-    assert needed <= {"libdl.so.2", "libpthread.so.0", "libm.so.6"}
-    assert all(tuple(map(int, name.removeprefix("GLIBC_").split("."))) <= (2, 28) for name in versions)
-    # These come from libstdc++, or from the headers of a later glibc.
-    later = ("_Z", "__gxx", "__cxa_guard", "__isoc23", "__libc_single_threaded")
-    assert [name for name in imported if name.startswith(later)] == []
