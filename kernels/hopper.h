@@ -5,6 +5,11 @@
 
 namespace itfs {
 
+ITFS_DEVICE void sync_warp() { __syncwarp(); }
+ITFS_DEVICE bool in_all_lanes(bool vote) { return __all_sync(~0u, vote); }
+ITFS_DEVICE void publish_to_block() { __threadfence_block(); }
+ITFS_DEVICE int add_global(int* counter, int value) { return atomicAdd(counter, value); }
+
 // True in one lane. Unlike a test of the lane's index, it tells the compiler that the lane is alone.
 ITFS_DEVICE bool is_elected() {
   int elected;
@@ -215,7 +220,7 @@ template <int kPending> ITFS_DEVICE void wait_for_stores() {
 // Counts the warp in, once all that it has stored can be read. The whole warp calls it.
 ITFS_DEVICE void signal_after_stores(int* counter) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-  __syncwarp();
+  sync_warp();
   if (threadIdx.x % kLanes == 0)
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }

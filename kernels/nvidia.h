@@ -4,6 +4,8 @@
 
 #define ITFS_DEVICE __device__ __forceinline__
 #define ITFS_BLOCK_SHARED __shared__
+// An array as long as the launch makes it. Only Hopper's kernels have one.
+#define ITFS_DYNAMIC_SHARED(Type, name) extern __shared__ Type name[]
 // Defines a kernel whose one argument is `p`.
 #define ITFS_KERNEL(name, Params, threads, blocks_per_sm) \
   extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void name(const __grid_constant__ Params p)

@@ -315,7 +315,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream
   if constexpr (stages_more(kOnHopper, kRows)) {
 #ifdef ITFS_HOPPER
     static_assert(sizeof(Shared) <= kStreamLargeSharedBytes);
-    extern __shared__ Unit memory[];
+    ITFS_DYNAMIC_SHARED(Unit, memory);
     StreamBlock<kRole, kRows, kForm>(p, *reinterpret_cast<Shared*>(memory)).run();
 #endif
   } else if constexpr (kQuantized || kForm == kUsual) {

@@ -44,7 +44,7 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
 }
 
 template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
-  extern __shared__ TileControl control[];
+  ITFS_DYNAMIC_SHARED(TileControl, control);
   const TileBlock<kEnding, kWidth> block{p, control[0]};
   const int warp = warp_index();
   set_up(block, warp);

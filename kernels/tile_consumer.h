@@ -67,7 +67,7 @@ template <class Block> class TileConsumer {
         const int row = first_row + b * kTileBlockRows;
         if (row < rows) epilogue.finish(slot, row, sums[b]);
       }
-      __syncwarp();
+      sync_warp();
       if (lane_index() == 0) arrive(control_.freed[slots.index]);
     }
     epilogue.drain();

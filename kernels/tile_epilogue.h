@@ -102,7 +102,7 @@ template <class Block> class TileEpilogue {
     if (buffers == 1) wait_for_stores<0>();
     if (buffers == 2) wait_for_stores<1>();
     wait_for_stores<3>();
-    __syncwarp();
+    sync_warp();
     buffer_ = (buffer_ + 1) & (buffers - 1);
     return block_.store_buffer(warp_, buffer_);
   }
@@ -155,7 +155,7 @@ template <class Block> class TileEpilogue {
     const Matmul& mm = block_.p.mm;
     const int lane = lane_index();
     publish_shared_writes();
-    __syncwarp();
+    sync_warp();
     if (live_rows == ~0u) {
       if (lane == 0) store_box(block_.p.maps[kMapOfOut], box, shared_address(buffer));
     } else {

@@ -171,7 +171,7 @@ class ScaleCopier {
                     static_cast<const float*>(w.data) + index);
     } else if (w_index_ >= 0) {
       to.w[lane / 4][lane % 4] = load_float(w, index);
-      __threadfence_block();
+      publish_to_block();
     }
   }
 
@@ -200,7 +200,7 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block, int 
       if constexpr (Block::kGathers) rows.copy(step, stages.index, tile.rows);
       arrive_after_copies(control.full[stages.index]);
     }
-    __syncwarp();
+    sync_warp();
     if (lane_index() == 0) arrive(control.freed[slots.index]);
   }
   wait_for_copies();

@@ -77,7 +77,7 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
 // if they are among the first. Returns the groups that are now known to be ready.
 ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
   if (tile.group >= 0 && tile.group < p.early_groups &&
-      __all_sync(~0u, has_reached(p.past_early, p.early_arrivals))) {
+      in_all_lanes(has_reached(p.past_early, p.early_arrivals))) {
     return p.early_groups;
   }
   wait_for_previous_kernel();
@@ -128,7 +128,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (!kIsGemm && p.counter) {
       // Claimed late, so that the last tiles go to the blocks that are really free.
       wait(control.wants_tile, phase);
-      index = clusters + read_lane(lane == 0 ? atomicAdd(p.counter, 1) : 0, 0);
+      index = clusters + read_lane(lane == 0 ? add_global(p.counter, 1) : 0, 0);
     } else {
       index += clusters;
     }
