@@ -13,6 +13,7 @@ from itfs.catalogue import Config
 from itfs.ops.problem import DEFAULT, Choice, Problem
 from itfs.runtime.library import Library, find
 from tests.emulator import emulate
+from tests.ops import layouts
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Target:
         return f"{self.arch or 'gpu'}-{self.mainloop.name.lower()}"
 
     def put(self, value: Any) -> Any:
-        return put(value, self.device)
+        return _copied(value, layouts.guarded) if self.is_emulated else put(value, self.device)
 
     def serves(self, problem: Problem) -> bool:
         problem.plan()  # a call that no mainloop serves is a failure, not a skip
@@ -62,8 +63,12 @@ def planner(weights: str, arch: str) -> Library:
 
 def put(value: Any, device: torch.device | str) -> Any:
     """A copy of a case on `device`. Cases are made on the CPU, so every target sees the same numbers."""
+    return _copied(value, lambda tensor: tensor.to(device, copy=True))
+
+
+def _copied(value: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, dict):
-        return {name: put(item, device) for name, item in value.items()}
+        return {name: _copied(item, copy) for name, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(put(item, device) for item in value)
-    return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
+        return tuple(_copied(item, copy) for item in value)
+    return copy(value) if isinstance(value, torch.Tensor) else value

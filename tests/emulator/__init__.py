@@ -4,7 +4,7 @@
         itfs.asm_moe(...)  # CPU tensors
     gpu.launches  # what the driver was asked to start
 
-It needs only g++, on x86-64. Hopper's tile kernels and real binaries are recorded but not run.
+It needs only g++, on x86-64. Real binaries are recorded but not run.
 """
 
 import functools
@@ -28,11 +28,15 @@ ARCHS = ("gfx942", "gfx950", "sm_80", "sm_120")
 
 @contextmanager
 def emulate(
-    arch: str, processors: int | None = None, edits: Sequence[Edit] = (), runs_kernels: bool = True
+    arch: str,
+    processors: int | None = None,
+    edits: Sequence[Edit] = (),
+    runs_kernels: bool = True,
+    seed: int = 0,
 ) -> Iterator[Driver]:
     """Inside, CPU tensors are on an emulated GPU. `edits` are faults to plant in its kernels."""
     gpu = stand_in(arch, processors)
-    gpu.edits, gpu.runs_kernels = tuple(edits), runs_kernels
+    gpu.edits, gpu.runs_kernels, gpu.seed = tuple(edits), runs_kernels, seed
     with mock.patch.object(Kernels, "binary", _emulated_binary), devices.override("cpu", arch, gpu.path):
         yield gpu
 

@@ -121,8 +121,8 @@ class CudaDriver(Driver):
         argument = b"" if parameters else self._read_argument(extra, None)
         require(len(argument) <= 4096, "over 4 KB of arguments")
         shape = tuple(config.grid), tuple(config.block), config.shared_bytes, config.stream or 0
-        launch = Launch(self._functions[function - 1], *shape, argument, cluster, _MAY_OVERLAP in attributes)
-        self._start(launch, self.current_device)
+        options = cluster, _MAY_OVERLAP in attributes, parameters[0] if parameters else None
+        self._start(Launch(self._functions[function - 1], *shape, argument, *options), self.current_device)
 
     @exported(
         c_void_p, c_int, c_uint32, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint32)] * 2, *[c_int] * 4
@@ -146,4 +146,7 @@ class CudaDriver(Driver):
         }
         for limit, holds in limits.items():
             require(holds, f"{limit}: {tensor_map}")
+        require((dtype, steps) == (0, [1, 1, 1]), "hopper.h emulates only dense boxes of bytes, of rank 3")
+        fields = (address, *sizes, *strides, *box, _SWIZZLE_BYTES[swizzle])
+        (c_uint64 * len(fields)).from_address(out)[:] = fields
         self.tensor_maps.append(tensor_map)

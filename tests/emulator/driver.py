@@ -48,6 +48,7 @@ class Launch:
     argument: bytes = field(repr=False)
     cluster: int = 1
     overlaps: bool = False
+    parameter: int | None = None  # the argument's address, where the driver is not told its size
 
     @property
     def name(self) -> str:
@@ -82,6 +83,7 @@ class Driver:
         self.launches: list[Launch] = []
         self.edits: tuple[Edit, ...] = ()
         self.runs_kernels = True  # or else launches are only checked and recorded
+        self.seed = 0  # of the order in which warps run and copies land
         self._modules: list[tuple[int, int]] = []  # (image, device)
         self._functions: list[Function] = []
         self._last_error = ctypes.create_string_buffer(4096)
@@ -137,11 +139,11 @@ class Driver:
         require(launch.block[0] * launch.block[1] * launch.block[2] <= 1024, f"too large a block: {launch}")
         self.launches.append(launch)
         config = launch.function.config
-        needs_hopper = self.arch == "sm_90a" and launch.name.startswith("itfs_tile")
-        if config is None or needs_hopper or not self.runs_kernels:
+        if config is None or not self.runs_kernels:
             return
         kernel = getattr(host_library(config, self.edits), launch.name)
         kernel.restype = ctypes.c_char_p
-        grid = (ctypes.c_uint32 * 3)(*launch.grid)
-        fault = kernel(launch.argument, ctypes.c_size_t(len(launch.argument)), grid, launch.block[0])
+        shape = (*launch.grid, launch.block[0], launch.cluster, launch.shared_bytes, self.seed)
+        argument = ctypes.c_void_p(launch.parameter) if launch.parameter else launch.argument
+        fault = kernel(argument, ctypes.c_size_t(len(launch.argument)), (ctypes.c_uint32 * 7)(*shape))
         require(not fault, fault and fault.decode())

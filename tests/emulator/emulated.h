@@ -6,15 +6,19 @@
 
 #define ITFS_DEVICE inline
 #define ITFS_BLOCK_SHARED static thread_local
-#define ITFS_KERNEL(name, Params, threads, blocks_per_sm)                                     \
-  static void name##_body(const Params& p);                                                   \
-  extern "C" __attribute__((visibility("default"))) const char* name(                         \
-      const void* argument, size_t bytes, const emulator::Index* grid, unsigned block) {      \
-    if (bytes && bytes != sizeof(Params)) return "the argument's size is not the kernel's";   \
-    if (block != (threads)) return "the block's size is not the kernel's";                    \
-    const auto entry = [](const void* p) { name##_body(*static_cast<const Params*>(p)); };    \
-    return emulator::launch(entry, argument, *grid, block);                                   \
-  }                                                                                           \
+#define ITFS_DYNAMIC_SHARED(Type, name) \
+  Type* const name = reinterpret_cast<Type*>(emulator::dynamic_shared(emulator::block_rank()))
+// `bytes` is 0 where the driver was not told the argument's size.
+#define ITFS_KERNEL(name, Params, block_threads, blocks_per_sm)                                          \
+  static void name##_body(const Params& p);                                                              \
+  extern "C" __attribute__((visibility("default"))) const char* name(const void* argument, size_t bytes, \
+                                                                     const emulator::Launch* launch) {   \
+    if (bytes && bytes != sizeof(Params)) return "the argument's size is not the kernel's";              \
+    if (launch->threads != (block_threads)) return "the block's size is not the kernel's";               \
+    static Params p;                                                                                     \
+    memcpy(&p, argument, sizeof p);                                                                      \
+    return emulator::run([] { name##_body(p); }, *launch);                                               \
+  }                                                                                                      \
   static void name##_body(const Params& p)
 
 namespace itfs {
@@ -28,15 +32,20 @@ using LaneMask = u64;
 using LaneMask = u32;
 #endif
 
-inline int thread_index() { return emulator::thread_index.x; }
-inline int block_x() { return emulator::block_index.x; }
-inline int block_y() { return emulator::block_index.y; }
-inline int grid_x() { return emulator::grid_size.x; }
-inline void sync_block() { emulator::barrier(); }
+inline int thread_index() { return emulator::thread_index(); }
+inline int block_x() { return emulator::cluster_start.x + emulator::block_rank(); }
+inline int block_y() { return emulator::cluster_start.y; }
+inline int grid_x() { return emulator::current.grid.x; }
 inline int count_lanes(LaneMask mask) { return __builtin_popcountll(mask); }
 inline int add_shared(int* counter, int value) { return (*counter += value) - value; }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
+
+inline void sync_block() {
+  emulator::Meeting& meeting = emulator::block_meetings[emulator::block_rank()];
+  emulator::arrive_at(meeting);
+  emulator::wait_at(meeting);
+}
 
 // Pauses until the whole warp is here, and then runs Operands::apply once for all of its lanes.
 template <class Operands> Operands in_warp(Operands operands) {

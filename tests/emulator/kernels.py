@@ -1,4 +1,4 @@
-"""Compiles a config's device code for the host, against emulated.h."""
+"""Compiles a config's device code for the host. The headers here join those in kernels/, or replace them."""
 
 import ctypes
 import functools
@@ -56,11 +56,15 @@ def host_library(config: Config, edits: tuple[Edit, ...]) -> ctypes.PyDLL:
     """As a PyDLL it keeps the interpreter's lock, so that two threads never launch at once."""
     gpu, source = GPUS[config.arch], f"kernels/{config.op}.cu"
     files = sources.snapshot(source)
-    files.update({path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))})
+    files.update(
+        {f"kernels/{path.name}": path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))}
+    )
     for edit in edits:
         files[edit.file] = edit.apply(files[edit.file])
     defines = {"ITFS_EMULATED": 1, "ITFS_EMULATED_LANES": gpu.lanes, "ITFS_EMULATED_FP8": gpu.native_fp8}
-    arguments = [*_FLAGS, *flags_of({**config.defines, **defines}), "-I.", "-Ikernels", "-x", "c++", source]
+    if config.arch == "sm_90a":
+        defines["ITFS_HOPPER"] = 1
+    arguments = [*_FLAGS, *flags_of({**config.defines, **defines}), "-Ikernels", "-x", "c++", source]
     return ctypes.PyDLL(str(build(config.name, files, arguments)))
 
 

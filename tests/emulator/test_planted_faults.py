@@ -6,7 +6,7 @@ import itfs
 from itfs.abi import Mainloop
 from itfs.ops import calls
 from tests.emulator import Edit, emulate
-from tests.ops import exact
+from tests.ops import exact, layouts
 from tests.ops.judge import assert_exact
 
 pytestmark = pytest.mark.emulated
@@ -51,3 +51,10 @@ def test_what_would_hang_or_crash_a_gpu_is_an_error(statement, message):
     edit = Edit("kernels/sorting.cu", BARRIER, statement + BARRIER)
     with emulate("gfx942", edits=[edit]), pytest.raises(itfs.Error, match=f"{message}.*in block"):
         itfs.moe_sorting(case["topk_ids"], case["topk_weight"], len(case["w1"]))
+
+
+def test_a_read_just_past_a_guarded_tensor_is_an_error():
+    case, _ = exact.moe_case("bf16", tokens=3)
+    edit = Edit("kernels/routing.h", "(ids.data)[index]", "(ids.data)[index + 1]")
+    with emulate("gfx942", edits=[edit]), pytest.raises(itfs.Error, match="Segmentation fault"):
+        itfs.moe_sorting(layouts.guarded(case["topk_ids"]), case["topk_weight"], len(case["w1"]))

@@ -1,21 +1,15 @@
 """Each stream tactic on an emulated GPU. Between them they reach every stream kernel."""
 
-import re
-from pathlib import Path
-
 import pytest
-import torch
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import calls
-from itfs.ops.problem import Choice
 from tests.emulator import emulate
-from tests.ops import exact, layouts
+from tests.emulator.tactics import declared_kernels, results
+from tests.ops import exact
 from tests.ops.judge import FLOAT32_NOISE, assert_exact
 
-pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("arch", ["gfx942", "sm_120"])]
-KERNELS = Path(__file__).parents[2] / "kernels"
+pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])]
 KINDS = ("bf16", "fp8_block", "fp8_block32", "fp8_input", "int8_smooth", "int4", "int4_block", "gemm")
 
 
@@ -31,33 +25,16 @@ def exact_calls(kind):
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=tokens, experts=2, hidden=hidden, inter=inter)
 
 
-def results(kind):
-    """For each stream tactic of each call: what it gave, what it should give, and its plan."""
-    for function, case, want in exact_calls(kind):
-        with calls.forced(Mainloop.STREAM), calls.recorded() as seen:
-            dtype = function(**case).dtype
-        problem, _ = seen[0]
-        for tactic in (tactic for tactic in problem.tactics() if tactic & 0xFF == Mainloop.STREAM):
-            plan = problem.plan(Choice(tactic))
-            buffers = {"output" if problem.op == "moe" else "out": layouts.dirty(want.shape, dtype, "cpu")}
-            if problem.op == "moe":
-                buffers["workspace"] = layouts.dirty([plan.workspace_bytes], torch.uint8, "cpu")
-            with calls.forced(tactic):
-                got = function(**case | buffers)
-            yield got, want, plan
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_stream_tactic_is_exact(arch, kind):
     with emulate(arch):
-        for got, want, plan in results(kind):
+        for got, want, plan in results(exact_calls(kind), Mainloop.STREAM):
             assert_exact(got, want, plan, 0.0 if kind == "gemm" else FLOAT32_NOISE)
 
 
 def test_those_calls_reach_every_stream_kernel(arch):
     with emulate(arch, runs_kernels=False) as gpu:
         for kind in KINDS:
-            list(results(kind))
-    sources = (KERNELS / "moe.cu").read_text() + (KERNELS / "gemm.cu").read_text()
-    declared = set(re.findall(r"itfs_stream\w+", sources))
-    assert {launch.name for launch in gpu.launches if "stream" in launch.name} == declared
+            list(results(exact_calls(kind), Mainloop.STREAM))
+    launched = {launch.name for launch in gpu.launches if "stream" in launch.name}
+    assert launched == declared_kernels("itfs_stream")

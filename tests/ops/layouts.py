@@ -1,5 +1,8 @@
 """The same values in other memory layouts."""
 
+import ctypes
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -26,6 +29,18 @@ def column_major(tensor: Tensor) -> Tensor:
 
 def misaligned(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def guarded(tensor: Tensor) -> Tensor:
+    """A copy on the CPU that ends where any access faults."""
+    if not tensor.numel():
+        return tensor.clone()
+    guard_bytes, pages = 1 << 20, -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, pages + guard_bytes)
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, offset=pages - tensor.nbytes, count=tensor.numel())
+    end = ctypes.c_void_p(copy.data_ptr() + copy.nbytes)
+    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(guard_bytes), 0) == 0
+    return copy.as_strided(tensor.shape, torch.empty_like(tensor).stride()).copy_(tensor)
 
 
 def dirty(shape: list[int] | torch.Size, dtype: torch.dtype, device: torch.device | str) -> Tensor:

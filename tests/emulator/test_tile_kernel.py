@@ -1,0 +1,69 @@
+"""Each tile tactic on an emulated Hopper with so few SMs that a block takes several tiles."""
+
+import random
+
+import pytest
+
+import itfs
+from itfs.abi import Mainloop
+from itfs.ops import cases
+from tests.emulator import Edit, emulate
+from tests.emulator.tactics import declared_kernels, results
+from tests.ops import exact
+from tests.ops.grouping import gemm, make_ragged
+from tests.ops.judge import FLOAT32_NOISE, assert_exact
+
+pytestmark = pytest.mark.emulated
+MOE_KINDS = ("bf16", "fp8_block", "int8_smooth", "int4")
+KINDS = (*MOE_KINDS, *cases.GEMM_LAYOUTS, "mm")
+WAIT, RELEASE = "wait_for_multiplies<0>();", "if (b == kBlocks - 1) release(stage);"
+
+
+def exact_calls(kind):
+    """Few rows, which split K and have one tile a cluster; then enough to fill pairs of tiles."""
+    if kind in MOE_KINDS:
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=288, inter=160, gated=False, bias=True)
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=672, inter=160)
+    elif kind == "mm":
+        for m in (1, 70):
+            yield itfs.mm_fp8, *exact.mm_case(m=m, n=96, k=1664, prepared=True)
+    else:
+        for m, n, k in ((9, 136, 1040), (200, 264, 784)):
+            case = make_ragged(exact.gemm_case(kind, m=m, n=n, k=k, groups=3), random.Random(m))
+            yield gemm, case, exact.gemm_result(case)
+
+
+def check_every_tactic(kind, *edits):
+    with emulate("sm_90a", processors=6, edits=edits) as gpu:
+        for got, want, plan in results(exact_calls(kind), Mainloop.TILE):
+            assert_exact(got, want, plan, FLOAT32_NOISE if kind in MOE_KINDS else 0.0)
+            gpu.seed += 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_tile_tactic_is_exact(kind):
+    check_every_tactic(kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "statement", "replacement", "message"),
+    [
+        ("normal", "tile_consumer.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
+        ("mm", "tile_consumer.h", "wait(control_.filled[slots.index], slots.phase);", "", "not exact"),
+        ("normal", "tile_epilogue.h", "if (buffers == 1) wait_for_stores<0>();", "", "not exact"),
+        ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
+        ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
+    ],
+    ids=["early_release", "unfilled_slot", "busy_store_buffer", "missing_arrival", "early_exit"],
+)
+def test_a_planted_race_is_noticed(kind, file, statement, replacement, message):
+    with pytest.raises((AssertionError, itfs.Error), match=message):
+        check_every_tactic(kind, Edit(f"kernels/{file}", statement, replacement))
+
+
+def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
+    with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
+        plans = [plan.description for kind in KINDS for *_, plan in results(exact_calls(kind), Mainloop.TILE)]
+    assert {launch.name for launch in gpu.launches if "tile" in launch.name} == declared_kernels("itfs_tile")
+    for way in ("shares rows", "shares weights", "split 3", "dynamic", "prefetch 4", "stores 4"):
+        assert any(way in plan for plan in plans), way
