@@ -223,7 +223,7 @@ SORTING = Struct(
         _input("topk_ids", "[tokens, topk]"),
         _input("topk_weight", "[tokens, topk]"),
         _input("expert_mask", "[experts], or NULL"),
-        _output("sorted_token_ids", "int32 [tokens * topk + experts * block_size - topk]"),
+        _output("sorted_token_ids", "int32 [tokens * topk + experts * block_size - min(topk, experts)]"),
         _output("sorted_weights", "float, as long"),
         _output("sorted_expert_ids", "int32, one for each block"),
         _output("num_valid_ids", "int32 [num_valid_count]"),
