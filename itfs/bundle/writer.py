@@ -1,16 +1,15 @@
 """Adds files to a bundle. Whenever it is interrupted, the manifest on disk names whole, matching files."""
 
-import fcntl
 import os
 import platform
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from itfs.bundle import manifest
 from itfs.bundle.manifest import Entry, Manifest
 from itfs.errors import Error
+from itfs.locks import locked
 
 _STAGED = ".staged"
 _PARTIAL = ".partial"
@@ -35,7 +34,7 @@ def add(folder: Path, contents: Mapping[str, Content]) -> Manifest:
     """Puts each role's content in the bundle, which keeps its other files."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             return _add(existing(folder), contents)
     except OSError as error:
         raise Error(f"cannot write the bundle {folder}: {error}") from None
@@ -58,18 +57,6 @@ def _add(bundle: Manifest, contents: Mapping[str, Content]) -> Manifest:
         if all(entry.path != path.name for entry in final.values()):
             path.unlink()
     return bundle
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lets builds share a folder. Locking the folder itself leaves no lock file to be shipped."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _path_of(role: str) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from itfs import tuning_file
 from itfs.errors import Error
+from itfs.locks import locked
 from itfs.log import logger
 from itfs.ops import calls, choices
 from itfs.ops.problem import DEFAULT, Choice, Problem
@@ -40,7 +41,8 @@ def autotune(cache: str | os.PathLike[str] | None = None) -> Iterator[None]:
     finally:
         memo.clear()
         if path:
-            _save(path)
+            with locked(path.parent):  # the ranks of one server often share a file
+                _save(path)
 
 
 def _choose(problem: Problem) -> Choice:

@@ -2,14 +2,18 @@
 
 import json
 import struct
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import itfs
 from itfs import abi, tuning_file
+from itfs.build import amd, nvidia
 from itfs.catalogue import Config
+from itfs.locks import locked
 from itfs.ops import calls, choices, problem, reference, tuner
 from itfs.ops.cases import GEMM_LAYOUTS, gemm_case, mm_case, moe_case
 from itfs.ops.problem import DEFAULT, Choice
@@ -17,8 +21,8 @@ from itfs.ops.trial import Trial
 from itfs.runtime import memo
 from itfs.runtime.library import find
 from tests.ops import exact
+from tests.ops.grouping import gemm, live_rows
 from tests.ops.judge import assert_close, assert_exact, assert_moe, assert_same_bits
-from tests.ops.test_gemm import gemm, live_rows
 from tests.targets import put
 
 USUAL, SLOW, FAST, FASTEST_BUT_WRONG = 1, 2, 3, 4
@@ -102,6 +106,24 @@ def test_a_call_that_was_prepared_before_tuning_takes_the_new_tactic(stand_in, m
     monkeypatch.setattr(StandIn, "launch", lambda self, packed: launched.append(self._split(packed)[0]))
     itfs.asm_moe(**moe_case())
     assert launched == [FAST]
+
+
+def test_what_another_process_is_saving_is_not_lost(tuned_file):
+    theirs = {key._replace(gpu="another"): entry for key, entry in tuning_file.read(tuned_file).items()}
+    tuned_file.unlink()
+
+    def tune():
+        with itfs.autotune(tuned_file):
+            itfs.asm_moe(**moe_case())
+
+    with ThreadPoolExecutor(1) as pool, locked(tuned_file.parent):
+        tuning = pool.submit(tune)
+        while not (choices.tuned or tuning.done()):
+            time.sleep(0.01)
+        time.sleep(0.2)  # long enough to save, if it didn't wait
+        tuning_file.write(tuned_file, theirs)
+    tuning.result()
+    assert {key.gpu for key in tuning_file.read(tuned_file)} == {"cpu", "another"}
 
 
 def test_a_warm_up_call_of_zeros_still_exposes_a_wrong_tactic(stand_in):
@@ -286,6 +308,10 @@ def test_tuning_mm(device, real_tactics):
 
 @pytest.mark.gpu
 def test_a_gemm_for_fixed_sizes_is_exact():
+    try:
+        (amd if torch.version.hip else nvidia).compiler()
+    except itfs.Error as error:
+        pytest.skip(str(error))
     case = exact.gemm_case("normal", m=20, n=264, k=1040)
     want, case = exact.gemm_result(case).cuda(), put(case, "cuda")
     with calls.recorded() as seen:
