@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from itfs.abi import Dtype, Layout
 from itfs.ops import calls, checks
 from itfs.ops.cache import CallCache
-from itfs.ops.gemm_checks import mm_problem, scaled_problem
+from itfs.ops.gemm_checks import check_group_starts, mm_problem, scaled_problem
 from itfs.ops.problem import Problem
 from itfs.runtime.shortcuts import allocator
 
@@ -119,6 +119,8 @@ def _scaled_gemm(
     if prepared is None:
         problem = scaled_problem(operands, out, layout, selector, expected_m)
         prepared = _cache.add(key, tensors, _prepare(problem, "lhs[0]", "rhs[0]"))
+    if layout is _CONTIGUOUS and selector is not None and prepared.call.on_cpu_target:
+        check_group_starts(selector, len(b))
     selector_at = 0 if selector is None else selector.data_ptr()
     return _launch(prepared, a, a_scale.data_ptr(), b, b_scale.data_ptr(), 0, selector_at, out)
 

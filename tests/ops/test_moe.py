@@ -114,6 +114,14 @@ def test_output_may_be_the_input(target, mode):
     assert_same_bits(x, want)
 
 
+@pytest.mark.parametrize(("source", "result"), [(0, 0), (0, 1), (1, 0)])
+def test_input_and_output_may_be_halves_of_the_same_rows(device, source, result):
+    case = put(moe_case(), device)
+    halves = case["hidden_states"].repeat(1, 2).chunk(2, dim=1)
+    got = itfs.asm_moe(**case | {"hidden_states": halves[source]}, output=halves[result][:])
+    assert_same_bits(got, itfs.asm_moe(**case))
+
+
 @pytest.mark.parametrize("mode", ["bf16", "fp8", "int4"])
 def test_weights_on_the_cpu_need_no_alignment(mode):
     """Those of a mapped safetensors file have none."""
