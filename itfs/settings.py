@@ -67,6 +67,12 @@ def kernel_flags() -> list[str]:
     return _words("ITFS_KERNEL_FLAGS")
 
 
+def check() -> None:
+    """Raises Error for a value that would otherwise be refused only when some step needs it."""
+    for read in (no_jit, log_level, cxx, cuda_compiler, kernel_flags):
+        read()
+
+
 def _path(variable: str) -> Path | None:
     value = os.environ.get(variable)
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None

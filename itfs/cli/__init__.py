@@ -5,7 +5,9 @@ from typing import Any
 import click
 
 import itfs
+from itfs import settings
 from itfs.cli import building, inspecting, running
+from itfs.cli.json_input import InputError
 from itfs.errors import Error
 
 
@@ -28,8 +30,16 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
+def _check_settings() -> None:
+    try:
+        settings.check()
+    except Error as error:
+        raise InputError(str(error)) from None
+
+
 main = _Commands(
     "itfs",
+    callback=_check_settings,
     commands=[*building.COMMANDS, *inspecting.COMMANDS, *running.COMMANDS],
     help="Builds, checks and times fused MoE and FP8 GEMM kernels.",
     epilog="Exit status: 0 when all went well, 1 when any item failed, 2 for bad usage or input.",

@@ -53,9 +53,8 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
     element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
     needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
     _require_memory(needed, device, f"the layer's {kind} weights take", "Split it with --tp or --ep.")
-    needed += max(tokens) * (
-        6 * layer.hidden + 4 * layer.all_experts
-    )  # the input and routing start as float32
+    # The input and the routing start as float32.
+    needed += max(tokens) * (6 * layer.hidden + 4 * layer.all_experts)
     _require_memory(needed, device, f"with {max(tokens):,} tokens the layer takes over", "Use fewer tokens.")
     mode = cases.MODES[kind.mode]
     mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)

@@ -3,6 +3,7 @@
 import os
 import re
 
+import pytest
 import torch
 from click.testing import CliRunner
 
@@ -132,3 +133,9 @@ def test_info_says_what_is_missing(monkeypatch, tmp_path):
     output = invoke("info")
     assert "absent++ was not found" in output
     assert f"{tmp_path} is not a bundle" in output
+
+
+@pytest.mark.parametrize("variable", ["ITFS_NO_JIT", "ITFS_LOG_LEVEL", "ITFS_CUDA_COMPILER", "CXX"])
+def test_a_bad_setting_is_bad_input_even_if_unused(variable, monkeypatch):
+    monkeypatch.setenv(variable, "'maybe")
+    assert variable in invoke("cache", "list", status=2)
