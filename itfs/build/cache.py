@@ -5,7 +5,6 @@ loaders ignore. That alone makes it correct; the locks only save repeated work.
 """
 
 import atexit
-import fcntl
 import functools
 import hashlib
 import logging
@@ -14,16 +13,15 @@ import re
 import shutil
 import stat
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from itfs import settings
 from itfs.errors import Error
+from itfs.locks import locked
 from itfs.log import logger, timed
 
-LOCK_DEADLINE_SECONDS = 180.0
 _CHECKSUM_BYTES = 32
 _OURS = re.compile(r"\w+-\w+-[0-9a-f]{24}\.(?:so|ptx|cubin|hsaco)(?P<leftover>\.lock|\.\w+\.tmp)?")
 
@@ -39,7 +37,7 @@ def fetch(name: str, make: Callable[[], bytes]) -> Path:
         logger().debug("found %s", folder / name)
         return folder / name
     path = _writable(folder) / name
-    with _locked(path):
+    with locked(path.with_name(f"{name}.lock")):
         if not _is_sound(path):
             if path.exists():
                 logger().warning("%s is damaged or writable by others; rebuilding it", path)
@@ -133,34 +131,3 @@ def _private_folder(reason: str) -> Path:
 def _remove_at_exit(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # a forked child must not remove its parent's folder
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Holds the entry's lock if it can be had. The kernel drops a dead owner's flock at once.
-
-    This is not the filelock package: where a file system has no locks, that waits or falls back to
-    a marker file which outlives its owner, while here it is right to go on without one.
-    """
-    descriptor = None
-    try:
-        with suppress(OSError):
-            descriptor = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT, 0o644)
-            _wait_for_lock(descriptor, path)
-        yield
-    finally:
-        if descriptor is not None:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
-            os.close(descriptor)
-
-
-def _wait_for_lock(descriptor: int, path: Path) -> None:
-    deadline = time.monotonic() + LOCK_DEADLINE_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.02)
-    logger().warning(
-        "another process has held %s.lock for %g s; building without it", path, LOCK_DEADLINE_SECONDS
-    )

@@ -34,7 +34,7 @@ def add(folder: Path, contents: Mapping[str, Content]) -> Manifest:
     """Puts each role's content in the bundle, which keeps its other files."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with locked(folder):  # a lock file would be shipped
             return _add(existing(folder), contents)
     except OSError as error:
         raise Error(f"cannot write the bundle {folder}: {error}") from None

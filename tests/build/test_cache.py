@@ -53,7 +53,7 @@ def test_a_killed_owner_is_taken_over_without_waiting_for_the_deadline(site, stu
 
 def test_a_stopped_owner_is_passed_at_the_deadline(site, stuck_builder):
     stuck_builder.send_signal(signal.SIGSTOP)
-    out, err = site.run("from itfs.build import cache; cache.LOCK_DEADLINE_SECONDS = 0.2; print(call())")
+    out, err = site.run("from itfs import locks; locks.DEADLINE_SECONDS = 0.2; print(call())")
     assert out == "42 cpu"
     assert "another process has held" in err and "for 0.2 s" in err
 
