@@ -147,6 +147,24 @@ def span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
+def spans_overlap(first: Tensor, second: Tensor) -> bool:
+    shift = second.data_ptr() - first.data_ptr()
+    return max(shift, 0) < min(shift + span_bytes(second), span_bytes(first))
+
+
+def in_place_or_apart(x: Tensor, output: Tensor) -> None:
+    """A row of the output may not lie on a later or earlier row of the input."""
+    if len(x) == 1 or not spans_overlap(x, output):
+        return
+    x_pitch, pitch = (tensor.stride(0) * tensor.element_size() for tensor in (x, output))
+    shift = output.data_ptr() - x.data_ptr()
+    if x_pitch != pitch or (shift and not x[0].nbytes <= shift % pitch <= pitch - output[0].nbytes):
+        raise ValueError(
+            "output lies among the rows of hidden_states, so it must have the same row stride, and be "
+            "either those rows themselves or the columns between them."
+        )
+
+
 def aligned(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and (offset := tensor.data_ptr() % ALIGNMENT):

@@ -108,7 +108,7 @@ def asm_moe(
     else:
         output_at = output.data_ptr()
         if output is not hidden_states and -prepared.output_bytes < output_at - x_at < prepared.input_bytes:
-            _check_shared_buffer(hidden_states, output)
+            checks.in_place_or_apart(hidden_states, output)
     if workspace is None:
         workspace = prepared.new_workspace()
         workspace_at = workspace.data_ptr()
@@ -190,17 +190,6 @@ def _prepare(scope: Arguments) -> _Prepared:
         sorts=any(buffer is not None for buffer in buffers),
         requires_grad=calls.need_grad(*arguments.values()),
     )
-
-
-def _check_shared_buffer(x: Tensor, output: Tensor) -> None:
-    """Each row of the output must lie on its own row of the input, or between two rows."""
-    x_pitch, pitch = (tensor.stride(0) * tensor.element_size() for tensor in (x, output))
-    shift = output.data_ptr() - x.data_ptr()
-    if len(x) == 1 or (
-        x_pitch == pitch and (shift == 0 or x[0].nbytes <= shift % pitch <= pitch - output[0].nbytes)
-    ):
-        return
-    raise ValueError("output must be hidden_states itself or not overlap it, got a view of other rows.")
 
 
 def _check_apart(prepared: _Prepared, workspace_at: int, x_at: int, output_at: int) -> None:

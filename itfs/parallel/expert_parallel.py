@@ -200,6 +200,7 @@ def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:
         checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
         checks.shape("output", output, list(x.shape), why=" as hidden_states is")
         checks.output_strides("output", output)
+        checks.in_place_or_apart(x, output)
 
 
 def _check_workspace(arguments: Arguments) -> None:
@@ -207,10 +208,8 @@ def _check_workspace(arguments: Arguments) -> None:
     if (workspace := arguments.get("workspace")) is None:
         return
     for name in _PER_TOKEN:
-        if (tensor := arguments.get(name)) is not None:
-            start = tensor.data_ptr() - workspace.data_ptr()
-            if max(start, 0) < min(start + checks.span_bytes(tensor), workspace.nbytes):
-                raise ValueError(f"workspace must not overlap {name}: give it memory of its own.")
+        if (tensor := arguments.get(name)) is not None and checks.spans_overlap(workspace, tensor):
+            raise ValueError(f"workspace must not overlap {name}: give it memory of its own.")
 
 
 def _quantized(dtype: torch.dtype, fixed_scale: Tensor | None, tokens: Tokens) -> Tokens:

@@ -194,6 +194,8 @@ def a_bad_argument_fails_every_rank_and_keeps_them_in_step():
     want = reference.moe(**case)
     for dispatch in DISPATCHES:
         moe, share, mine = layer_and_share(case, [3, 3, 3], dispatch, group=group)
+        longer = torch.cat([share["hidden_states"], share["hidden_states"][:1]])
+        share["hidden_states"], shifted = longer[:-1], longer[1:]
         for name, value in (
             ("w1", case["w1"]),
             ("hidden_states", None),
@@ -201,6 +203,7 @@ def a_bad_argument_fails_every_rank_and_keeps_them_in_step():
             ("activation", "tanh"),
             ("expert_mask", torch.ones(6)),
             ("workspace", share["hidden_states"]),
+            ("output", shifted),
             ("no_such_option", 1),
         ):
             kind, message = ((TypeError, ValueError), name) if culprit else (itfs.Error, "rank 1 could not")
