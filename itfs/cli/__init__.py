@@ -30,7 +30,10 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-def _check_settings() -> None:
+@click.pass_context
+def _check_settings(context: click.Context) -> None:
+    if context.invoked_subcommand == "info":  # which is how a user finds out what is set
+        return
     try:
         settings.check()
     except Error as error:

@@ -139,3 +139,4 @@ def test_info_says_what_is_missing(monkeypatch, tmp_path):
 def test_a_bad_setting_is_bad_input_even_if_unused(variable, monkeypatch):
     monkeypatch.setenv(variable, "'maybe")
     assert variable in invoke("cache", "list", status=2)
+    assert "'maybe" in invoke("info")
