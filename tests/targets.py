@@ -31,7 +31,7 @@ class Target:
         return f"{self.arch or 'gpu'}-{self.mainloop.name.lower()}"
 
     def put(self, value: Any) -> Any:
-        return _copied(value, layouts.guarded) if self.is_emulated else put(value, self.device)
+        return guarded(value) if self.is_emulated else put(value, self.device)
 
     def serves(self, problem: Problem) -> bool:
         problem.plan()  # a call that no mainloop serves is a failure, not a skip
@@ -64,6 +64,10 @@ def planner(weights: str, arch: str) -> Library:
 def put(value: Any, device: torch.device | str) -> Any:
     """A copy of a case on `device`. Cases are made on the CPU, so every target sees the same numbers."""
     return _copied(value, lambda tensor: tensor.to(device, copy=True))
+
+
+def guarded(value: Any) -> Any:
+    return _copied(value, layouts.guarded)
 
 
 def _copied(value: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -85,13 +85,27 @@ template <int kWords> void load_streaming(u32* words, const u8* from) {
   memcpy(words, from, 4 * kWords);
 }
 
-inline void copy_16_bytes(void* to, const void* from, bool live) {
-  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % 16) emulator::fail("misaligned copy");
-  live ? __builtin_memcpy(to, from, 16) : __builtin_memset(to, 0, 16);
+// Spoils the destination, which holds nothing certain until the copy lands. No source means zeros.
+inline emulator::Copy start_copy(void* to, const void* from, int bytes) {
+  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % bytes) emulator::fail("misaligned copy");
+  emulator::Copy copy = {to, bytes};
+  if (from) memcpy(copy.values, from, bytes);
+  memset(to, 0xFF, bytes);
+  return copy;
 }
 
-inline void copy_float(float* to, const float* from) { *to = *from; }
-inline void wait_for_copies() {}
+inline std::vector<emulator::Copy>& own_copies() { return emulator::fibers[emulator::running].copies; }
+
+inline void copy_16_bytes(void* to, const void* from, bool live) {
+  own_copies().push_back(start_copy(to, live ? from : nullptr, 16));
+}
+
+inline void copy_float(void* to, const float* from) { own_copies().push_back(start_copy(to, from, 4)); }
+
+inline void wait_for_copies() {
+  for (const emulator::Copy& copy : own_copies()) copy.land();
+  own_copies().clear();
+}
 
 inline void prefetch(const u8* from, int bytes) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");

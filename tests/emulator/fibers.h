@@ -11,6 +11,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <vector>
+
 // Saves the callee-saved registers on this stack, stores its top in *from, and resumes `to`.
 extern "C" void itfs_switch_stack(void** from, void* to);
 
@@ -55,6 +57,15 @@ using WarpOperation = void (*)(void* const* operands);
 
 enum Scope { kBlock, kCluster };
 
+// An asynchronous copy to shared memory, which has read its source.
+struct Copy {
+  void* to;
+  int bytes;
+  char values[16];
+
+  void land() const { memcpy(to, values, bytes); }
+};
+
 struct Fiber {
   void* stack;
   bool exited;
@@ -62,7 +73,8 @@ struct Fiber {
   const void* condition;
   WarpOperation operation;  // null if it doesn't wait for its warp
   void* operands;
-  int arrivals[2];  // at the barrier of each Scope
+  int arrivals[2];           // at the barrier of each Scope
+  std::vector<Copy> copies;  // that it has started
 };
 
 // The barrier of a block or of a cluster. A thread that has exited counts as arrived.

@@ -12,6 +12,7 @@
 
 namespace itfs {
 
+using emulator::Copy;
 using emulator::fail;
 using Action = std::function<void()>;
 
@@ -31,14 +32,7 @@ class CommitGroups {
   std::vector<std::vector<Action>> committed_;
 };
 
-struct Copy {
-  u8* to;
-  int bytes;
-  u8 values[16];
-};
-
 struct ThreadState {
-  std::vector<Copy> copies;  // that no barrier has been told of yet
   CommitGroups stores, multiplies;
 };
 
@@ -170,31 +164,27 @@ inline void sync_warps(int number, int warps) {
 // ---- Copies by threads
 
 inline Copy start_copy(u32 to, const void* from, int bytes) {
-  if (reinterpret_cast<u64>(from) % bytes) fail("misaligned copy");
-  Copy copy = {shared_bytes(to, bytes, bytes), bytes};
-  if (from) memcpy(copy.values, from, bytes);
-  memset(copy.to, 0xFF, bytes);
-  return copy;
+  return start_copy(shared_bytes(to, bytes, bytes), from, bytes);
 }
 
 inline void land_later(std::vector<Copy> copies, u32 barrier, int arrivals, int bytes) {
   cluster.in_flight.push_back([=, copies = std::move(copies)] {
-    for (const Copy& copy : copies) memcpy(copy.to, copy.values, copy.bytes);
+    for (const Copy& copy : copies) copy.land();
     count(barrier, arrivals, -bytes);
   });
 }
 
 inline void copy_16_bytes(u32 to, const void* from, bool live) {
-  own_state().copies.push_back(start_copy(to, live ? from : nullptr, 16));
+  copy_16_bytes(shared_bytes(to, 16, 16), from, live);
 }
 
 inline void copy_float_if(bool condition, u32 to, const float* from) {
-  if (condition) own_state().copies.push_back(start_copy(to, from, 4));
+  if (condition) copy_float(shared_bytes(to, 4, 4), from);
 }
 
 inline void arrive_after_copies(Barrier& barrier) {
-  land_later(std::move(own_state().copies), shared_address(&barrier), 1, 0);
-  own_state().copies.clear();
+  land_later(std::move(own_copies()), shared_address(&barrier), 1, 0);
+  own_copies().clear();
 }
 
 inline void send(int rank, const void* to, const float* values, Barrier& barrier) {

@@ -9,6 +9,7 @@ from itfs.ops import calls
 from itfs.ops.problem import Choice
 from tests.ops import layouts
 from tests.ops.grouping import live_rows
+from tests.targets import guarded
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 
@@ -25,9 +26,9 @@ def results(exact_calls, mainloop):
             plan = problem.plan(Choice(tactic))
             buffers = {"output" if problem.op == "moe" else "out": layouts.dirty(want.shape, dtype, "cpu")}
             if problem.op == "moe":
-                buffers["workspace"] = layouts.dirty([plan.workspace_bytes], torch.uint8, "cpu")
+                buffers["workspace"] = layouts.dirty([plan.workspace_bytes // 16 + 1, 16], torch.uint8, "cpu")
             with calls.forced(tactic):
-                got = function(**case | buffers)
+                got = function(**guarded(case | buffers))
             yield got, want, plan
 
 

@@ -52,9 +52,10 @@ def test_every_tile_tactic_is_exact(kind):
         ("mm", "tile_consumer.h", "wait(control_.filled[slots.index], slots.phase);", "", "not exact"),
         ("normal", "tile_epilogue.h", "if (buffers == 1) wait_for_stores<0>();", "", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
+        ("bf16", "tile_scheduler.h", "wait_for_copies();", "", "not exact"),
         ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
     ],
-    ids=["early_release", "unfilled_slot", "busy_store_buffer", "missing_arrival", "early_exit"],
+    ids=["early_release", "unfilled_slot", "busy_store_buffer", "missing_arrival", "late_copy", "early_exit"],
 )
 def test_a_planted_race_is_noticed(kind, file, statement, replacement, message):
     with pytest.raises((AssertionError, itfs.Error), match=message):
