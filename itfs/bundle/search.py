@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -25,7 +24,6 @@ class Named(Protocol):
 
 _folders: list[str] = []
 _listeners: list[Callable[[], None]] = []
-_offers_tuning = True
 
 
 def load_bundle(path: str | os.PathLike[str]) -> None:
@@ -59,23 +57,12 @@ def lookup(config: Named) -> Path | None:
 def tuning_files() -> list[Path]:
     """A damaged one costs only speed, so it is left out with a warning."""
     paths = []
-    for bundle in (bundle for bundle in loaded() if _offers_tuning and manifest.TUNING in bundle.entries):
+    for bundle in (bundle for bundle in loaded() if manifest.TUNING in bundle.entries):
         try:
             paths.append(bundle.checked_path(manifest.TUNING))
         except Error as error:
             warnings.warn(f"Ignoring a tuning file: {error}", stacklevel=1)
     return paths
-
-
-@contextmanager
-def without_tuning() -> Iterator[None]:
-    """For `itfs tune`: the bundles give their libraries, but not their tuning files."""
-    global _offers_tuning
-    _offers_tuning = False
-    try:
-        yield
-    finally:
-        _offers_tuning = True
 
 
 def _open(folder: str | os.PathLike[str]) -> Manifest:

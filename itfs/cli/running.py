@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 import itfs
 from itfs import tuning_file
-from itfs.bundle import search
 from itfs.cli import model_config, options
 from itfs.cli.json_input import InputError
 from itfs.cli.model_config import Layer
@@ -78,13 +77,13 @@ def tune(
         except (ValueError, OSError) as error:
             raise InputError(f"{error}. Remove it, or name another file.") from None
     from itfs.cli import trials
+    from itfs.ops import choices
 
     chosen = trials.pick_device(device)
     click.echo(f"Device: {trials.describe(chosen)}")
     buckets = [1 << power for power in range((max_tokens - 1).bit_length() + 1)]
     # A choice that is known from elsewhere would not be tuned, and so be missing from this file.
-    os.environ.pop("ITFS_TUNING_FILE", None)
-    with search.without_tuning(), itfs.autotune(cache=output):
+    with choices.without_files(), itfs.autotune(cache=output):
         if layer is not None:
             click.echo(f"Layer: {layer}")
             for kind in layer.quantizations:

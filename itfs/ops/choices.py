@@ -1,7 +1,9 @@
 """The tuned choices that this process knows: its own, ITFS_TUNING_FILE's and those of its bundles."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -23,6 +25,7 @@ _PRESENT = ("fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a
 
 tuned: dict[Key, Entry] = {}
 _from_files: dict[object, list[dict[Key, Entry]]] = memo.call_cache()  # by the settings that name them
+_reads_files = ContextVar("reads_files", default=True)
 
 
 def lookup(problem: Problem) -> Choice:
@@ -78,8 +81,20 @@ def read(path: Path) -> dict[Key, Entry]:
         return {}
 
 
+@contextmanager
+def without_files() -> Iterator[None]:
+    """This thread's calls ignore the choices in ITFS_TUNING_FILE and in the bundles."""
+    token = _reads_files.set(False)
+    try:
+        yield
+    finally:
+        _reads_files.reset(token)
+
+
 def _file_tables() -> list[dict[Key, Entry]]:
     """Read once: a new token count must not wait for a disk, nor fail because a bundle has gone."""
+    if not _reads_files.get():
+        return []
     path = settings.tuning_file()
     key = (path, *settings.bundles())
     tables = _from_files.get(key)
