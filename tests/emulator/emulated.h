@@ -132,12 +132,16 @@ inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline float fast_exp2(float value) { return __builtin_exp2f(value); }
 inline float fast_reciprocal(float value) { return 1 / value; }
 
-template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) {
+inline u32 permute(u32 low, u32 high, u32 selector) {
   u32 picked = 0;
-  for (int i = 0; i < 4; ++i)
-    picked |= u32(u8((u64(high) << 32 | low) >> 8 * (kSelector >> 4 * i & 7))) << 8 * i;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const signed char byte = (u64(high) << 32 | low) >> 8 * (selector & 7);
+    picked |= u32(u8(selector & 8 ? byte >> 7 : byte)) << 8 * i;
+  }
   return picked;
 }
+
+template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) { return permute(low, high, kSelector & 0x7777); }
 
 // FP16 or either FP8.
 struct Format {

@@ -168,16 +168,15 @@ inline void start_fiber(int thread) {
 }
 
 // Does the operation that a warp's lanes wait in, if all of them are there.
-inline bool complete_operation(Fiber* lanes) {
+inline void complete_operation(Fiber* lanes) {
   void* operands[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (!lanes[lane].operation) return false;
+    if (!lanes[lane].operation) return;
     if (lanes[lane].operation != lanes->operation) fail("a warp's lanes are in different warp operations");
     operands[lane] = lanes[lane].operands;
   }
   lanes->operation(operands);
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane].operation = nullptr;
-  return true;
 }
 
 // Runs a warp as far as it can go. False if that is nowhere.

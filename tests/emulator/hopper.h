@@ -72,15 +72,6 @@ inline int add_global(int* counter, int value) { return add_shared(counter, valu
 inline bool is_elected() { return sync_warp(), thread_index() % kLanes == 0; }
 template <class T> T opaque(T value) { return value; }
 
-inline u32 permute(u32 low, u32 high, u32 selector) {
-  u32 picked = 0;
-  for (int i = 0; i < 4; ++i, selector >>= 4) {
-    const signed char byte = (u64(high) << 32 | low) >> 8 * (selector & 7);
-    picked |= u32(u8(selector & 8 ? byte >> 7 : byte)) << 8 * i;
-  }
-  return picked;
-}
-
 // ---- Clusters
 
 inline int cluster_rank() { return emulator::block_rank(); }
