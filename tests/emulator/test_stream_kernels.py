@@ -9,7 +9,7 @@ from tests.emulator.tactics import declared_kernels, results
 from tests.ops import exact
 from tests.ops.judge import FLOAT32_NOISE, assert_exact
 
-pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])]
+pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("arch", ["gfx942", "sm_90a", "sm_120"])]
 KINDS = ("bf16", "fp8_block", "fp8_block32", "fp8_input", "int8_smooth", "int4", "int4_block", "gemm")
 
 
