@@ -34,6 +34,7 @@ ITFS_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+ITFS_DEVICE void sync_warp() {}  // a wave runs in step
 ITFS_DEVICE LaneMask ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
 ITFS_DEVICE int count_lanes(LaneMask mask) { return __builtin_popcountll(mask); }
 
@@ -71,6 +72,7 @@ ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
 ITFS_DEVICE void copy_float(float* to, const float* from) { *to = *from; }
 ITFS_DEVICE void wait_for_copies() {}
 ITFS_DEVICE void prefetch(const u8*, int) {}
+ITFS_DEVICE void discard_line(const u8*) {}
 
 // ---- Numbers
 

@@ -1,5 +1,6 @@
 // Sums each token's slots, in slot order. A block's x index is the token.
 #pragma once
+#include "byte_parts.h"
 #include "routing.h"
 
 namespace itfs {
@@ -21,30 +22,49 @@ ITFS_DEVICE int rows_of_slots(const Combine& p, int token) {
   return expert < 0 ? -1 : pair;
 }
 
-ITFS_DEVICE void combine(const Combine& p) {
-  constexpr int kAtOnce = 8;
+// A thread takes one unit of each of the token's rows.
+template <bool kBytes> ITFS_DEVICE void combine(const Combine& p) {
+  constexpr int kAtOnce = 8, kResults = kBytes ? 2 : 1, kColumns = 8 * kResults;
   let_next_kernel_start();
-  const int token = block_x(), unit = block_y() * kCombineThreads + thread_index(), units = p.n / 8;
+  const int token = block_x(), unit = block_y() * kCombineThreads / kResults + thread_index(),
+            units = p.n / kColumns;
   const int rows = rows_of_slots(p, token);
-  float sums[8] = {};
+  const auto address = [&](int row, int unit) { return p.parts + (row * i64(units) + unit) * sizeof(Unit); };
+  float sums[kResults][8] = {};
   for (int first = 0; first < p.routing.topk; first += kAtOnce) {
     Unit parts[kAtOnce] = {};
+    float scales[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = read_lane(rows, first + i);
-      if (row >= 0 && unit < units)
-        load_streaming<4>(parts[i].words, p.parts + (row * i64(units) + unit) * sizeof(Unit));
+      if (row < 0 || unit >= units) continue;
+      load_streaming<4>(parts[i].words, address(row, unit));
+      if (kBytes)
+        scales[i] =
+            p.scales[row * i64(ceil_div(p.n, kPartScaleColumns)) + unit * kColumns / kPartScaleColumns];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (first + i >= p.routing.topk) break;
-      float values[8];
-      unpack_unit(p.dtype, parts[i], values);
+      if constexpr (kBytes) {
+        add_bytes(parts[i], scales[i], sums);
+      } else {
+        float values[8];
+        unpack_unit(p.dtype, parts[i], values);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] += values[j];
+        for (int j = 0; j < 8; ++j) sums[0][j] += values[j];
+      }
     }
+    // Every eight lanes have read a line of each row, and each lane drops one of those.
+    sync_warp();
+    const int row = read_lane(rows, first + unit % kAtOnce);
+    if (units % 8 == 0 && row >= 0 && unit < units) discard_line(address(row, unit / 8 * 8));
   }
-  if (unit < units) reinterpret_cast<Unit*>(p.out + token * p.out_stride)[unit] = pack_unit(p.dtype, sums);
+  Unit* const out = reinterpret_cast<Unit*>(p.out + token * p.out_stride) + unit * kResults;
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    if (unit < units) out[i] = pack_unit(p.dtype, sums[i]);
+  }
 }
 
 }  // namespace itfs

@@ -5,7 +5,6 @@
 
 namespace itfs {
 
-ITFS_DEVICE void sync_warp() { __syncwarp(); }
 ITFS_DEVICE bool in_all_lanes(bool vote) { return __all_sync(~0u, vote); }
 ITFS_DEVICE void publish_to_block() { __threadfence_block(); }
 ITFS_DEVICE int add_global(int* counter, int value) { return atomicAdd(counter, value); }
@@ -197,6 +196,15 @@ ITFS_DEVICE void load_box(u32 to, const TensorMap& map, Box box, Barrier& barrie
         "l"(policy)
         : "memory");
   }
+}
+
+// All three are multiples of 16 bytes.
+ITFS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to the copy engine and to wgmma.

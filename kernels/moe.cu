@@ -4,13 +4,14 @@
 #include "staged.h"
 #include "stream.h"
 #ifdef ITFS_HOPPER
+#include "sort_rows.h"
 #include "tile.h"
 #endif
 
 using namespace itfs;
 
 ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 3) { prepare(p); }
-ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine(p); }
+ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine<false>(p); }
 
 ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kUsual)
 ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kUsual)
@@ -30,10 +31,14 @@ ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
 ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }
 
 #ifdef ITFS_HOPPER
+ITFS_KERNEL(itfs_sort_rows, Prepare, kPrepareThreads, 2) { sort_rows(p); }
 ITFS_TILE_KERNEL(itfs_tile_gated, kGated, 128)
 ITFS_TILE_KERNEL(itfs_tile_ungated, kUngated, 128)
 ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
 ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
+ITFS_TILE_KERNEL(itfs_tile_bytes_128, kByteParts, 128)
+ITFS_TILE_KERNEL(itfs_tile_bytes_64, kByteParts, 64)
+ITFS_KERNEL(itfs_combine_bytes, Combine, kCombineThreads / 2, 6) { combine<true>(p); }
 #else
 // On Hopper the tile kernel multiplies 8-bit operands.
 ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }

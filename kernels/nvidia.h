@@ -26,6 +26,7 @@ ITFS_DEVICE int block_x() { return blockIdx.x; }
 ITFS_DEVICE int block_y() { return blockIdx.y; }
 ITFS_DEVICE int grid_x() { return gridDim.x; }
 ITFS_DEVICE void sync_block() { __syncthreads(); }
+ITFS_DEVICE void sync_warp() { __syncwarp(); }
 ITFS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 ITFS_DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
 ITFS_DEVICE int read_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -86,6 +87,11 @@ ITFS_DEVICE void prefetch(const u8* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
+}
+
+// Says that 128 aligned bytes will not be read again, so that L2 need not write them to memory.
+ITFS_DEVICE void discard_line(const u8* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 // ---- Numbers

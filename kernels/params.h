@@ -30,6 +30,9 @@ template <class T> ITFS_SHARED_CODE T greater(T a, T b) { return a > b ? a : b; 
 template <class T, class U> ITFS_SHARED_CODE T ceil_div(T a, U b) { return (a + b - 1) / b; }
 template <class T, class U> ITFS_SHARED_CODE T round_up(T a, U b) { return ceil_div(a, b) * b; }
 
+// The rows of scales that lie [blocks of k, rows] are padded, so that the copy engine can take them.
+ITFS_SHARED_CODE int scale_pitch(int rows) { return (rows + 3) & ~3; }
+
 ITFS_SHARED_CODE int bits_of(Dtype dtype) {
   if (dtype == kInt4) return 4;
   if (dtype == kBf16 || dtype == kFp16) return 16;
@@ -124,7 +127,7 @@ struct Matmul {
   u8* out;
   Dtype out_dtype;
   i64 out_stride, out_group_stride;  // in bytes
-  float* out_scales;                 // [n / 128, groups.rows], when the result is 8-bit
+  float* out_scales;  // [n / 128, scale_pitch(groups.rows)], of up's 8-bit result; else see Combine
 };
 
 // ---- The weight-streaming mainloop.
@@ -201,11 +204,13 @@ struct Prepare {
 // ---- Summing a token's slots.
 
 constexpr int kCombineThreads = 256;
+constexpr int kPartScaleColumns = 64;
 
 struct Combine {
   Routing routing;
   const int* row_of_pair;  // null: a pair's row is the pair
   const u8* parts;         // [pairs, n], already weighted
+  const float* scales;     // [pairs, n / kPartScaleColumns], if the parts are bytes
   u8* out;
   i64 out_stride;
   Dtype dtype;

@@ -9,22 +9,31 @@ namespace itfs {
 // The 8-bit dtype that activations are quantised to, where the tensor cores take one.
 constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
-ITFS_DEVICE void store_quantized(const Prepare& p, const Input& x, int row, int column, float (&values)[8],
-                                 float scale) {
+// Eight values that `scale` multiplies, as eight bytes. The lanes of a block of 128 must call it together.
+ITFS_DEVICE ScaledUnit quantize_unit(const Input& x, const float (&values)[8], float scale) {
   // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
   constexpr bool kHalves = kWeights == kFp8 && kNarrow == kFp8fnuz;
   float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
   if (kHalves) block_scale *= 2;
   const float inverse = fast_reciprocal(block_scale);
-  if (column >= p.k) return;
-  u64 bytes = 0;
+  ScaledUnit result = {{}, block_scale * scale};
 #pragma unroll
   for (int i = 0; i < 8; i += 2)
-    bytes |= u64(pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)) << 8 * i;
+    result.unit.words[i / 4] |= pack_bytes<kNarrow>(values[i] * inverse, values[i + 1] * inverse)
+                                << i % 4 * 8;
+  return result;
+}
+
+ITFS_DEVICE u64 bytes_of(const ScaledUnit& narrow) {
+  return narrow.unit.words[0] | u64(narrow.unit.words[1]) << 32;
+}
+
+ITFS_DEVICE void store_quantized(const Prepare& p, int row, int column, const ScaledUnit& narrow) {
+  if (column >= p.k) return;
   const int block = column >> kScaleShift, within = column & (kScaleBlock - 1);
   *reinterpret_cast<u64*>(p.out + (row * i64(p.k) << p.spread) +
-                          ((block * kScaleBlock << p.spread) + within)) = bytes;
-  if (within == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + block] = block_scale * scale;
+                          ((block * kScaleBlock << p.spread) + within)) = bytes_of(narrow);
+  if (within == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + block] = narrow.scale;
 }
 
 ITFS_DEVICE void store_widened(const Prepare& p, int row, int column, const ScaledUnit& wide) {
@@ -54,7 +63,7 @@ ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, in
     float values[8];
     const float scale = decode_unit(x, raw[i], smooth_index, values);
     if constexpr (kQuantized) {
-      store_quantized(p, x, row, column, values, scale);
+      store_quantized(p, row, column, quantize_unit(x, values, scale));
     } else if (column < p.k) {
       reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
     }
@@ -120,7 +129,7 @@ ITFS_DEVICE void prepare(const Prepare& p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (block_x() < p.route_blocks) {
-    route(p);
+    route(p, ceil_div(p.routing.tokens * p.routing.topk, p.route_blocks));
   } else if (kQuantized && p.one_scale) {
     widen_row(p, block_x());
   } else {

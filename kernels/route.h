@@ -40,10 +40,11 @@ ITFS_DEVICE void find_offsets(const Prepare& p, RouteShared& shared) {
   if (block_x() == 0 && lane_index() < 3) p.tile_counters[lane_index()] = 0;
 }
 
-ITFS_DEVICE void route(const Prepare& p) {
+// `share` is how many pairs each block places.
+ITFS_DEVICE void route(const Prepare& p, int share) {
   ITFS_BLOCK_SHARED RouteShared shared;
   const Routing& routing = p.routing;
-  const int pairs = routing.tokens * routing.topk, share = ceil_div(pairs, p.route_blocks);
+  const int pairs = routing.tokens * routing.topk;
   const int first = block_x() * share, end = lesser(first + share, pairs);
   const auto to_local = [&](int expert) {
     return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert;

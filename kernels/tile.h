@@ -8,11 +8,13 @@ namespace itfs {
 
 // Barriers are made one at a time, slowly, so every warp makes a few.
 template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int warp) {
-  static_assert(kTileMaxStages == kTileThreads / kLanes);
+  static_assert(kTileMaxStages <= kTileThreads / kLanes);
   TileControl& control = block.control;
   const int copy_warps = block.threads_copy() * kCopyThreads / kLanes, slot = warp - kConsumerWarps;
-  init(control.full[warp], 1 + (Block::kGathers ? kCopyThreads : block.has_scales() * kLanes));
-  init(control.empty[warp], 4 * Block::kConsumers << (block.p.pairing != kAlone));
+  if (warp < kTileMaxStages) {
+    init(control.full[warp], 1 + copy_warps * kLanes);
+    init(control.empty[warp], 4 * Block::kConsumers << (block.p.pairing != kAlone));
+  }
   if (slot < 0) {
     init(control.summed[warp], 1);
   } else if (slot < kTileSlots) {
@@ -27,15 +29,15 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
 
 template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (is_elected()) {
-    if (warp < 3 - Block::kGathers) prefetch_map(block.p.maps[warp]);
+    if (warp < 3 - block.gathers()) prefetch_map(block.p.maps[warp]);
     make_barriers(block, warp);
   }
   // A scale that the call doesn't have is never copied, and stays 1.
-#pragma unroll
-  for (u32 i = 0; kQuantized && i < sizeof(block.control.scales) / sizeof(Unit); i += kTileThreads) {
-    const u32 unit = i + thread_index(), one = as_bits(1);
-    if (unit * sizeof(Unit) < sizeof(block.control.scales))
-      reinterpret_cast<Unit*>(block.control.scales)[unit] = {{one, one, one, one}};
+  if (kQuantized && warp < kTileMaxStages) {
+    StageScales& scales = block.control.scales[warp];
+    const u32 one = as_bits(1);
+    if (!block.has_scales()) reinterpret_cast<Unit*>(scales.x)[lane_index()] = {{one, one, one, one}};
+    if (lane_index() < 4) scales.w[lane_index()] = 1;
   }
   if (block.cluster_size() > 1) arrive_in_cluster();
   sync_block();
@@ -50,9 +52,13 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
   set_up(block, warp);
   if (warp < 4) {
     shrink_registers<56>();
-    if (warp == 0) schedule(block);
-    if (warp == 1 && is_elected()) drive_copy_engine(block);
-    if (warp > 1 && block.threads_copy()) copy_by_threads(block, warp - 2);
+    if (warp == 0) {
+      schedule(block);
+    } else if (warp == 1) {
+      drive_copy_engine(block);
+    } else if (block.threads_copy()) {
+      copy_by_threads(block);
+    }
   } else {
     grow_registers<224>();
     if (warp < 4 + 4 * block.kConsumers) TileConsumer<decltype(block)>(block, warp - 4).run();
@@ -63,8 +69,8 @@ template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
 
 }  // namespace itfs
 
-// Empty for weights that wgmma can't take; the launcher never starts it then.
-#define ITFS_TILE_KERNEL(name, ending, width)       \
-  ITFS_KERNEL(name, Tiled, kTileThreads, 1) {       \
-    if constexpr (kHasTile) tile<ending, width>(p); \
+// Empty for weights that wgmma can't take, or that never have this ending; the launcher never starts it then.
+#define ITFS_TILE_KERNEL(name, ending, width)                                               \
+  ITFS_KERNEL(name, Tiled, kTileThreads, 1) {                                               \
+    if constexpr (kHasTile && (kQuantized || ending != kByteParts)) tile<ending, width>(p); \
   }

@@ -28,7 +28,10 @@ ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
 
 template <class Block> class TileConsumer {
   static constexpr int kWidth = Block::kOwnWidth, kSums = kWidth / 2;
-  using Sums = float[kTileMaxBlocks][kSums];
+  // Of the weights, in a step. Those of a GEMM hold for 128 rows.
+  static constexpr int kScales = kIsGemm && kWidth == kScaleBlock ? 1 : kWidth / kScaleRows;
+  static constexpr int kMostBlocks = Block::kOwnBlocks;
+  using Sums = float[kMostBlocks][kSums];
 
  public:
   ITFS_DEVICE TileConsumer(const Block& block, int warp)
@@ -46,27 +49,28 @@ template <class Block> class TileConsumer {
       wait(control_.placed[slots.index], slots.phase);
       const Slot& slot = control_.slots[slots.index];
       const int group = read_lane(slot.tile.group, 0);
-      if (Block::kGathers && !signalled && u32(group) >= u32(block_.p.early_groups)) {
+      if (Block::kIsUp && !signalled && u32(group) >= u32(block_.p.early_groups)) {
         signal_after_stores(block_.p.past_early);
         signalled = true;
       }
       if (group < 0) break;
-      const int rows = read_lane(slot.tile.rows, 0), blocks = ceil_div(rows, kTileBlockRows);
+      const int rows = read_lane(slot.tile.rows, 0);
+      const int blocks =
+          lesser(ceil_div(rows, kTileBlockRows) - Block::first_block_of(warp_), int(kMostBlocks));
+      if (block_.has_scale_table()) wait(control_.filled[slots.index], slots.phase);
+      if (kQuantized) find_scales(slot);
 
       Sums sums = {};
-      if (kTileMaxBlocks > 2 && blocks == 3) multiply<kTileMaxBlocks>(sums);
-      if (blocks == 2) multiply<2>(sums);
+      if (kMostBlocks > 2 && blocks == 3) multiply<kMostBlocks>(sums);
+      if (kMostBlocks > 1 && blocks == 2) multiply<lesser(2, int(kMostBlocks))>(sums);
       if (blocks == 1) multiply<1>(sums);
-      if (blocks == 0 && !kWidensWeights) multiply<0>(sums);
+      if (blocks <= 0 && !kWidensWeights) multiply<0>(sums);
 
-      const int first_row = warp_ % 4 * 16;
-      if (block_.split() > 1 && !sum_across_cluster(sums, ceil_div(rows - first_row, kTileBlockRows))) break;
+      const int own_blocks =
+          greater(lesser(ceil_div(rows - Block::first_row_of(warp_), kTileBlockRows), blocks), 0);
+      if (block_.split() > 1 && !sum_across_cluster(sums, own_blocks)) break;
       wait(control_.filled[slots.index], slots.phase);
-#pragma unroll
-      for (int b = 0; b < kTileMaxBlocks; ++b) {
-        const int row = first_row + b * kTileBlockRows;
-        if (row < rows) epilogue.finish(slot, row, sums[b]);
-      }
+      epilogue.finish(slot, own_blocks, sums);
       sync_warp();
       if (lane_index() == 0) arrive(control_.freed[slots.index]);
     }
@@ -84,22 +88,23 @@ template <class Block> class TileConsumer {
     }
   }
 
+  // The other warpgroup keeps the tensor core busy meanwhile, and a stage that is freed at once is
+  // worth more than a queue of multiplies.
   template <int kBlocks> ITFS_DEVICE void multiply_16_bit(Sums& sums) {
-    int previous = -1;
-    for (int left = steps_; left > 0; --left, next_stage()) {
-      wait(control_.full[stages_.index], stages_.phase);
+    bool is_full = false;
+    for (int left = steps_; left > 0; --left) {
+      const int stage = stages_.index;
+      if (!is_full) wait(control_.full[stage], stages_.phase);
       begin_multiplies();
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) start_step(sums[b], b, true);
       commit_multiplies();
-      wait_for_multiplies<1>();
-      if (previous >= 0) release(previous);
-      previous = stages_.index;
+      is_full = next_stage_is_full();
+      wait_for_multiplies<0>();
+      release(stage);
     }
-    wait_for_multiplies<0>();
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) pin(sums[b]);
-    release(previous);
   }
 
   // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
@@ -109,7 +114,7 @@ template <class Block> class TileConsumer {
     typename PartOf<kOperand>::Type parts[kSums];
     bool is_full = false;
     if (kWidensWeights) widen_next(stages_);
-#pragma unroll(kBlocks == 2 && !kWidensWeights ? 4 : 1)
+#pragma unroll(kBlocks == kMostBlocks && kWidth >= 128 && !kWidensWeights ? 4 : 1)
     for (int left = steps; left > 0; --left) {
       const int stage = stages_.index;
       if constexpr (kWidensWeights) {
@@ -185,17 +190,30 @@ template <class Block> class TileConsumer {
     widened_ ^= 1;
   }
 
-  struct Factors {
-    Unit w;                       // for each 32 columns
-    float x[2 * kTileMaxBlocks];  // for this lane's two rows of each block
+  struct alignas(kScales == 2 ? 8 : 4) WeightScales {
+    float values[kScales];
   };
 
-  template <int kBlocks> ITFS_DEVICE Factors read_factors(int stage) const {
+  struct Factors {
+    WeightScales w;
+    float x[2 * kMostBlocks];  // for this lane's two rows of each block
+  };
+
+  ITFS_DEVICE void find_scales(const Slot& slot) {
+    table_row_ = slot.block_scales[0];
+    x_place_ = own_row_ + block_.scale_skew(slot.tile.first_row);
+  }
+
+  // Called once for each step, in order.
+  template <int kBlocks> ITFS_DEVICE Factors read_factors(int stage) {
     const StageScales& scales = control_.scales[stage];
-    Factors factors = {*reinterpret_cast<const Unit*>(scales.w[warp_ / 4])};
+    const float* w = block_.has_scale_table() ? table_row_ : scales.w;
+    table_row_ += 4;
+    Factors factors = {
+        *reinterpret_cast<const WeightScales*>(w + Block::share_of(warp_) * (kWidth / kScaleRows))};
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i)
-      factors.x[i] = scales.x[own_row_ + i / 2 * kTileBlockRows + i % 2 * 8];
+      factors.x[i] = scales.x[x_place_ + i / 2 * kTileBlockRows + i % 2 * 8];
     return factors;
   }
 
@@ -205,7 +223,8 @@ template <class Block> class TileConsumer {
     pin(parts);
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      sums[i] += float(parts[i]) * (as_float(factors.w.words[i / 16]) * factors.x[2 * row_block + i / 2 % 2]);
+      sums[i] +=
+          float(parts[i]) * (factors.w.values[i * kScales / kSums] * factors.x[2 * row_block + i / 2 % 2]);
     }
     pin(sums);
   }
@@ -222,8 +241,9 @@ template <class Block> class TileConsumer {
 
   template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
     const u32 w = kWidensWeights ? operand_address(block_.widened(warp_ / 4, widened_))
-                                 : stage_ + warp_ / 4 * (kWidth * kTileStepBytes / 16);
-    const u32 x = stage_ + (Block::kWeightBytes + row_block * kTileBlockBytes) / 16;
+                                 : stage_ + Block::share_of(warp_) * (kWidth * kTileStepBytes / 16);
+    const u32 x = stage_ + Block::kWeightBytes / 16 +
+                  (Block::first_block_of(warp_) + row_block) * (kTileBlockBytes / 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       wgmma<kOperand, kWidth>(sums, describe_operand(x + 2 * i), describe_operand(w + 2 * i), add || i > 0);
@@ -243,7 +263,7 @@ template <class Block> class TileConsumer {
     if (rank != owner) {
       inbox += (rank - (rank > owner)) * pitch;
 #pragma unroll
-      for (int i = 0; i < kTileMaxBlocks * kSums; i += 4) {
+      for (int i = 0; i < kMostBlocks * kSums; i += 4) {
         if (i / kSums < blocks) send(owner, inbox + i / 4 * kLanes, &sums[i / kSums][i % kSums], summed);
       }
       return false;
@@ -252,7 +272,7 @@ template <class Block> class TileConsumer {
     wait(summed, 0);
     for (int other = 1; other < split; ++other, inbox += pitch) {
 #pragma unroll
-      for (int i = 0; i < kTileMaxBlocks * kSums; i += 4) {
+      for (int i = 0; i < kMostBlocks * kSums; i += 4) {
         if (i / kSums >= blocks) break;
         const Unit part = inbox[i / 4 * kLanes];
 #pragma unroll
@@ -267,10 +287,12 @@ template <class Block> class TileConsumer {
   const int warp_;
   const int steps_ = block_.end_step() - block_.first_step();
   // Through a shuffle, or the compiler would derive it afresh in every step.
-  const int own_row_ = read_lane(warp_ % 4 * 16 + lane_index() / 4, lane_index());
+  const int own_row_ = read_lane(Block::first_row_of(warp_) + lane_index() / 4, lane_index());
   const u32 first_stage_ = operand_address(block_.stage(0));
   u32 stage_ = first_stage_;
   Ring stages_;
+  const float* table_row_;
+  int x_place_;
   int widened_ = 0;  // the buffer of widened weights that is being multiplied
   bool releases_;
   u32 empty_;

@@ -1,29 +1,67 @@
 // The end of a tile: each consumer warp finishes its own 16 rows of a block and stores them.
 #pragma once
 #include "activation.h"
+#include "byte_parts.h"
 #include "tile_block.h"
 
 namespace itfs {
 
 template <class Block> class TileEpilogue {
-  static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns;
-  static constexpr bool kRequantizes = kQuantized && Block::kEnding != kPlain;
-  static constexpr int kElementBytes = kRequantizes ? 1 : 2;
+  static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns, kBlocks = Block::kOwnBlocks;
+  static constexpr bool kRequantizes = kQuantized && Block::kIsUp, kByteResult = Block::kEnding == kByteParts;
+  static constexpr int kElementBytes = result_size(Block::kEnding);
   static constexpr int kPassBytes = store_bytes(Block::kEnding, Block::kWidth),
-                       kPassColumns = kPassBytes / kElementBytes;
+                       kPassColumns = kPassBytes / kElementBytes, kPasses = kColumns / kPassColumns;
+  using Sums = float[kBlocks][kWidth / 2];
+  // Each holds two adjacent results, or four bytes of a part.
+  static constexpr int kPassWords = kPassColumns / (kByteResult ? 8 : 4);
+  using Words = u32[kPasses * kPassWords];
 
  public:
   // `warp` counts the consumers' warps.
   ITFS_DEVICE TileEpilogue(const Block& block, int warp) : block_(block), warp_(warp) {}
 
-  // `row` is the warp's first, within the tile.
-  ITFS_DEVICE void finish(const Slot& slot, int row, float (&values)[kWidth / 2]) {
-    const int lane = lane_index(), consumer = warp_ / 4;
+  // `blocks` is how many of the consumer's blocks reach this warp's rows.
+  ITFS_DEVICE void finish(const Slot& slot, int blocks, Sums& sums) {
+    const bool whole = block_.p.stores_whole || (kRequantizes && Block::kEnding == kGated);
+    if constexpr (kRequantizes) requantize(slot, blocks, sums);
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      if (b >= blocks) break;
+      Words words;
+      if (!kRequantizes) transform(slot, first_row(b), sums[b]);
+      if constexpr (kByteResult) {
+        pack_as_part(slot, first_row(b), sums[b], words);
+      } else {
+        pack(sums[b], words);
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (b + pass == 0 || !whole) wait_for_stores<0>(), sync_warp();
+        write_piece(piece(whole ? b * kPasses + pass : 0), words + pass * kPassWords);
+        if (!whole) store<1>(slot, b, pass, piece(0));
+      }
+      if (whole) store<kPasses>(slot, b, 0, piece(b * kPasses));
+    }
+  }
+
+  ITFS_DEVICE void drain() const { wait_for_stores<0>(); }
+
+ private:
+  ITFS_DEVICE int first_row(int block) const { return block * kTileBlockRows + Block::first_row_of(warp_); }
+  ITFS_DEVICE int first_column(const Tile& tile) const {
+    return block_.first_column(tile) + Block::share_of(warp_) * kColumns;
+  }
+  // A piece is 16 rows of kPassBytes.
+  ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
+
+  ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
+    const int lane = lane_index(), share = Block::share_of(warp_);
     if (block_.is_affine()) {
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
         const Unit affine =
-            *reinterpret_cast<const Unit*>(slot.affine[consumer * kWidth / 2 + 4 * j + lane % 4]);
+            *reinterpret_cast<const Unit*>(slot.affine[share * kWidth / 2 + 4 * j + lane % 4]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           values[4 * j + i] =
@@ -31,28 +69,15 @@ template <class Block> class TileEpilogue {
         }
       }
     }
-    if constexpr (Block::kEnding != kPlain) {
+    if constexpr (Block::kIsUp) {
       activate_and_smooth(slot, values);
-    } else if constexpr (!kIsGemm) {
+    } else if constexpr (!kIsGemm && !kByteResult) {
       const float weights[2] = {slot.factors[row + lane / 4], slot.factors[row + lane / 4 + 8]};
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) values[i] *= weights[i / 2 % 2];
     }
-    if constexpr (kRequantizes) requantize(slot, row, values);
-
-    const u32 live_rows = ballot(slot.sources[row + lane % 16] >= 0);
-#pragma unroll
-    for (int pass = 0; pass < kColumns / kPassColumns; ++pass) {
-      u8* buffer = next_buffer();
-      write_buffer(buffer, values + pass * kPassColumns / 2);
-      const int column = block_.first_column(slot.tile) + consumer * kColumns + pass * kPassColumns;
-      store(buffer, {column * kElementBytes, slot.tile.first_row + row, slot.tile.batch}, live_rows);
-    }
   }
 
-  ITFS_DEVICE void drain() const { wait_for_stores<0>(); }
-
- private:
   ITFS_DEVICE void activate_and_smooth(const Slot& slot, float* values) const {
     const Matmul& mm = block_.p.mm;
     activate<kColumns / 2>(mm.activation, values);
@@ -64,47 +89,41 @@ template <class Block> class TileEpilogue {
     for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];
   }
 
-  // Scales each row's block of 128 columns to the range of the weights' dtype.
-  ITFS_DEVICE void requantize(const Slot& slot, int row, float* values) {
+  // Finishes the sums, and scales each row's 128 columns to the range of the weights' dtype.
+  ITFS_DEVICE void requantize(const Slot& slot, int blocks, Sums& sums) {
     const Matmul& mm = block_.p.mm;
-    const int lane = lane_index(), column = block_.first_column(slot.tile) + warp_ / 4 * kColumns;
-    float largest[2] = {};
+    const int lane = lane_index(), column = first_column(slot.tile);
+    // A gated consumer has half of those columns. Two mailboxes make one barrier enough.
+    constexpr bool kShares = kColumns < kScaleBlock;
+    auto& mailbox = block_.control.largest[mailbox_ ^= 1];
+    float largest[kBlocks][2] = {};
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i)
-      largest[i / 2 % 2] = max_or_nan(largest[i / 2 % 2], magnitude(values[i]));
+    for (int b = 0; b < kBlocks; ++b) {
+      if (b >= blocks) break;
+      transform(slot, first_row(b), sums[b]);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) largest[half] = max_of_lanes<4>(largest[half]);
-    if constexpr (kColumns < kScaleBlock) {
-      // The other consumer has the rest of the block. Two mailboxes make one barrier enough.
-      auto& mailbox = block_.control.largest[mailbox_ ^= 1];
-      if (lane % 4 < 2) mailbox[warp_][lane / 4 + lane % 4 * 8] = lane % 4 ? largest[1] : largest[0];
-      sync_warps(1 + warp_ % 4, 2);
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        largest[half] = max_or_nan(largest[half], mailbox[warp_ ^ 4][lane / 4 + half * 8]);
-    }
-    float inverses[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float scale = scale_for(kOperand, largest[half]);
-      const int own_row = row + lane / 4 + half * 8;
-      inverses[half] = fast_reciprocal(scale);
-      if (lane % 4 == 0 && column % kScaleBlock == 0 && column < mm.n && own_row < slot.tile.rows) {
-        mm.out_scales[column / kScaleBlock * i64(mm.groups.rows) + slot.tile.first_row + own_row] = scale;
-      }
+      for (int i = 0; i < kColumns / 2; ++i)
+        largest[b][i / 2 % 2] = max_or_nan(largest[b][i / 2 % 2], magnitude(sums[b][i]));
     }
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) values[i] *= inverses[i / 2 % 2];
-  }
-
-  ITFS_DEVICE u8* next_buffer() {
-    const int buffers = block_.p.store_buffers;
-    if (buffers == 1) wait_for_stores<0>();
-    if (buffers == 2) wait_for_stores<1>();
-    wait_for_stores<3>();
-    sync_warp();
-    buffer_ = (buffer_ + 1) & (buffers - 1);
-    return block_.store_buffer(warp_, buffer_);
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      largest[i / 2][i % 2] = max_of_lanes<4>(largest[i / 2][i % 2]);
+      if (kShares && lane % 4 == 0) mailbox[warp_][lane + i] = largest[i / 2][i % 2];
+    }
+    if (kShares) sync_warps(1 + warp_ % 4, 2);
+    float* const scales =
+        mm.out_scales + column / kScaleBlock * i64(scale_pitch(mm.groups.rows)) + slot.tile.first_row;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const float other = kShares ? mailbox[warp_ ^ 4][lane / 4 * 4 + i] : 0;
+      const float scale = scale_for(kOperand, max_or_nan(largest[i / 2][i % 2], other)),
+                  inverse = fast_reciprocal(scale);
+      const int row = first_row(i / 2) + lane / 4 + i % 2 * 8;
+      if (lane % 4 == 0 && column % kScaleBlock == 0 && column < mm.n && row < slot.tile.rows)
+        scales[row] = scale;
+#pragma unroll
+      for (int j = 0; j < kColumns / 4; ++j) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= inverse;
+    }
   }
 
   // Where 16 bytes of a row lie in a buffer, under the copy engine's swizzle.
@@ -112,27 +131,60 @@ template <class Block> class TileEpilogue {
     return row * kPassBytes + (unit ^ (row * kPassBytes / 128 & (kPassBytes / 16 - 1))) * 16;
   }
 
-  ITFS_DEVICE void write_buffer(u8* buffer, const float* values) const {
+  ITFS_DEVICE void pack(const float* values, Words& words) const {
+    if (kRequantizes) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i)
+        words[i] = pack_bytes<kOperand>(values[2 * i], values[2 * i + 1]);
+    } else if (kQuantized ? block_.p.mm.out_dtype == kBf16 : kWeights == kBf16) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kBf16>(values[2 * i], values[2 * i + 1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kFp16>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+
+  // The routing weight goes into the scales.
+  ITFS_DEVICE void pack_as_part(const Slot& slot, int row, const float* values, Words& words) const {
+    constexpr int kGroups = kColumns / kPartScaleColumns, kEach = kPartScaleColumns / 2;
+    const int lane = lane_index();
+    float steps[2 * kGroups], own_step = 0;  // [group][half of the rows]
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      float largest = 0;
+#pragma unroll
+      for (int j = 0; j < kEach / 2; ++j)
+        largest = max_or_nan(largest, magnitude(values[i / 2 * kEach + j / 2 * 4 + i % 2 * 2 + j % 2]));
+      steps[i] = byte_step_for(max_of_lanes<4>(largest));
+      if (lane % 4 == i) own_step = steps[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const float* v = values + i / 2 * 8 + i % 2 * 2;
+      words[i] = to_bytes(v[0], v[1], v[4], v[5], steps[i * 4 / kEach * 2 + i % 2]);
+    }
+    const int own_row = row + lane / 4 + lane % 2 * 8, groups = ceil_div(block_.n(), kPartScaleColumns);
+    const int group = first_column(slot.tile) / kPartScaleColumns + lane % 4 / 2;
+    if (lane % 4 < 2 * kGroups && own_row < slot.tile.rows && group < groups)
+      block_.p.mm.out_scales[(slot.tile.first_row + own_row) * i64(groups) + group] =
+          own_step * slot.factors[own_row];
+  }
+
+  ITFS_DEVICE void write_piece(u8* buffer, const u32* words) const {
     const int lane = lane_index();
     if constexpr (kRequantizes) {
 #pragma unroll
       for (int i = 0; i < kPassColumns / 4; ++i) {
         u8* to = buffer + place(lane / 4 + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + lane % 4 * 2;
-        *reinterpret_cast<u16*>(to) = pack_bytes<kOperand>(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<u16*>(to) = words[i];
       }
-    } else if (kQuantized ? block_.p.mm.out_dtype == kBf16 : kWeights == kBf16) {
-      write_16_bit<kBf16>(buffer, values);
-    } else {
-      write_16_bit<kFp16>(buffer, values);
-    }
-  }
-
-  template <Dtype kDtype> ITFS_DEVICE void write_16_bit(u8* buffer, const float* values) const {
-    const int lane = lane_index();
-    u32 words[kPassColumns / 4];
+    } else if (!kIsGemm || !block_.p.mm.prepared) {
 #pragma unroll
-    for (int i = 0; i < kPassColumns / 4; ++i) words[i] = pack_pair<kDtype>(values[2 * i], values[2 * i + 1]);
-    if (kIsGemm && block_.p.mm.prepared) {
+      for (int i = 0; i < kPassWords / 4; ++i) {
+        store_matrices(shared_address(buffer) + place(lane % 16, 2 * i + lane / 16), words + 4 * i);
+      }
+    } else {
       // The prepared order leaves a lane with eight adjacent columns of every 32.
 #pragma unroll
       for (int i = 0; i < kPassColumns / 16; ++i) {
@@ -141,39 +193,50 @@ template <class Block> class TileEpilogue {
             {pick_bytes<0x5410>(w[0], w[2]), pick_bytes<0x5410>(w[4], w[6]), pick_bytes<0x7632>(w[0], w[2]),
              pick_bytes<0x7632>(w[4], w[6])}};
       }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kPassColumns / 16; ++i) {
-        store_matrices(shared_address(buffer + place(lane % 16, 2 * i + lane / 16)), words + 4 * i);
-      }
     }
   }
 
-  // The copy engine takes whole buffers. Rows beside a group's end, or beside padding, go by hand.
-  ITFS_DEVICE void store(const u8* buffer, Box box, u32 live_rows) const {
-    constexpr int kUnits = kPassBytes / 16;
-    const Matmul& mm = block_.p.mm;
-    const int lane = lane_index();
+  // Sends kCount pieces of a block. The copy engine takes whole pieces. Rows beside a group's end, or
+  // beside padding, go by hand.
+  template <int kCount>
+  ITFS_DEVICE void store(const Slot& slot, int block, int pass, const u8* pieces) const {
+    const Tile tile = slot.tile;
+    const int byte = first_column(tile) * kElementBytes + pass * kPassBytes;
+    const int row = tile.first_row + first_row(block);
+    const u32 live_rows = ballot(slot.sources[first_row(block) + lane_index() % 16] >= 0);
     publish_shared_writes();
     sync_warp();
-    if (live_rows == ~0u) {
-      if (lane == 0) store_box(block_.p.maps[kMapOfOut], box, shared_address(buffer));
-    } else {
-      const int byte = box.byte + lane % kUnits * 16;
-      u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
+    if (live_rows != ~0u) {
 #pragma unroll 1
-      for (int row = lane / kUnits; row < 16; row += kLanes / kUnits) {
-        if (!(live_rows >> row & 1) || byte >= block_.n() * kElementBytes) continue;
-        *reinterpret_cast<Unit*>(start + row * mm.out_stride) =
-            *reinterpret_cast<const Unit*>(buffer + place(row, lane % kUnits));
+      for (int i = 0; i < kCount; ++i)
+        store_by_hand(pieces + i * 16 * kPassBytes, {byte + i * kPassBytes, row, tile.batch}, live_rows);
+    } else if (is_elected()) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        store_box(block_.p.maps[kMapOfOut], {byte + i * kPassBytes, row, tile.batch},
+                  shared_address(pieces) + i * 16 * kPassBytes);
       }
     }
     commit_stores();
   }
 
+  ITFS_DEVICE void store_by_hand(const u8* buffer, Box box, u32 live_rows) const {
+    constexpr int kUnits = kPassBytes / 16;
+    const Matmul& mm = block_.p.mm;
+    const int lane = lane_index(), byte = box.byte + lane % kUnits * 16;
+    u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
+    if (byte >= block_.n() * kElementBytes) live_rows = 0;
+#pragma unroll
+    for (int i = 0; i < 16; i += kLanes / kUnits) {
+      const int row = i + lane / kUnits;
+      const Unit unit = *reinterpret_cast<const Unit*>(buffer + place(row, lane % kUnits));
+      if (live_rows >> row & 1) *reinterpret_cast<Unit*>(start + row * mm.out_stride) = unit;
+    }
+  }
+
   const Block& block_;
   const int warp_;
-  int buffer_ = 0, mailbox_ = 0;
+  int mailbox_ = 0;
 };
 
 }  // namespace itfs

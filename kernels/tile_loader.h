@@ -6,26 +6,37 @@ namespace itfs {
 
 constexpr int kCopyThreads = 64;
 
-// The next tile; its group is negative after the last.
+// The next tile; its group is negative after the last. Read through one lane, so that the compiler keeps
+// the loops in uniform registers: every instruction here delays a consumer that shares its scheduler.
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
   if (block.has_only_tile() && slots.index == 0) return only_tile(block);
   wait(block.control.placed[slots.index], slots.phase);
-  return block.control.slots[slots.index].tile;
+  const Tile& tile = block.control.slots[slots.index].tile;
+  return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
+          read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};
 }
 
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {
   if (kIsGemm && block.p.mm.prepared) return {0, block.weight_row(tile, i), step};
+  // The map takes a gated expert's two halves for groups, so that one box holds rows of both.
+  if (Block::kEnding == kGated) return {step * kWeightStepBytes, block.column_of(tile, i), 2 * tile.group};
   return {step * kWeightStepBytes, block.weight_row(tile, i), tile.group};
 }
 
-// Memory would otherwise idle while the previous kernel ends.
+// Memory would otherwise idle while the previous kernel ends. Until the routing is known, a MoE layer
+// guesses that every expert has a tile.
 template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   const int first = block.first_step(), end = lesser(first + block.p.prefetch_steps, block.end_step());
-  const int row = block.p.pairing == kShareWeights ? cluster_rank() * Block::kWidth : 0;
-  const Tile tile = only_tile(block);
+  const int columns = ceil_div(block.n(), Block::kTileColumns);
+  const Tile tile = kIsGemm ? only_tile(block) : Tile{block_x() / columns, 0, 0, 0, block_x() % columns};
+  const int box_rows = weight_box_rows(Block::kEnding, Block::kWidth, block.p.pairing);
+  const int own = kIsGemm && block.p.pairing == kShareWeights ? cluster_rank() * box_rows : 0;
 #pragma unroll 1
-  for (int step = first; step < end; ++step)
-    prefetch_box(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
+  for (int step = first; step < end; ++step) {
+#pragma unroll 1
+    for (int row = own; row < (kIsGemm ? own + 1 : 2 * Block::kWidth); row += box_rows)
+      prefetch_box(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
+  }
 }
 
 // A lone thread pays some forty cycles for each branch, so this loop has none but its own.
@@ -38,16 +49,28 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const Tiled& p = block.p;
   TileControl& control = block.control;
   const int rank = kPairing == kAlone ? 0 : cluster_rank(), end = block.end_step();
-  const int bytes = Block::kWeightBytes + row_blocks * p.x_box_rows * kTileStepBytes;
+  const int skew = block.scale_skew(tile.first_row);
+  const int scale_bytes =
+      block.has_bulk_scales() && tile.rows ? round_up(u32(skew + tile.rows), 4) * sizeof(float) : 0;
+  const int bytes = Block::kWeightBytes + row_blocks * p.x_box_rows * kTileStepBytes + scale_bytes;
+  const float* scales =
+      static_cast<const float*>(p.mm.x.scales.values.data) +
+      scale_index(p.mm.x.scales, tile.batch, tile.first_row - skew, block.first_step() * kScaleBlock);
   const int claim_step = !kIsGemm && p.counter ? greater(end - kClaimAhead, 0) : -1;
+  const bool is_first = lane_index() == 0;
   const u64 weight_policy = cache_policy(tile.shared || !p.read_once), row_policy = cache_policy(true);
   if (block.has_only_tile()) wait_for_previous_kernel();
 #pragma unroll 1
   for (int step = block.first_step(); step < end; ++step, stages.advance(p.stages)) {
-    if (!kIsGemm && kPairing == kAlone) arrive_at(step == claim_step, shared_address(&control.wants_tile));
     Barrier& full = control.full[stages.index];
     const u32 stage = shared_address(block.stage(stages.index));
+    if (!kIsGemm && kPairing == kAlone)
+      arrive_at(step == claim_step && is_first, shared_address(&control.wants_tile));
     wait(control.empty[stages.index], stages.phase ^ 1);
+    if (kQuantized && scale_bytes && is_elected())
+      load_bytes(control.scales[stages.index].x, scales, scale_bytes, full);
+    scales += p.mm.x.scales.column_stride;
+    if (!is_elected()) continue;
     arrive_and_expect(full, bytes);
 #pragma unroll
     for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
@@ -66,7 +89,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
 
 template <Pairing kPairing, class Block>
 ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, Ring& stages) {
-  const int blocks = Block::kGathers ? 0 : ceil_div(u32(tile.rows), kTileBlockRows);
+  const int blocks = block.gathers() ? 0 : ceil_div(u32(tile.rows), kTileBlockRows);
   const int boxes = kPairing == kShareRows ? (blocks + 1 - cluster_rank()) / 2 : blocks;
   if (boxes == 1) {
     load_steps<kPairing, 1>(block, tile, blocks, stages);
@@ -80,14 +103,15 @@ ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, Ring& stages) {
 }
 
 template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
-  if (block.has_only_tile()) prefetch_weights(block);
+  if (!Block::kIsDown && block.p.prefetch_steps && is_elected()) prefetch_weights(block);
   for (Ring slots, stages;; slots.advance(kTileSlots)) {
     const Tile tile = wait_for_tile(block, slots);
     if (tile.group < 0) return;
-    arrive(block.control.freed[slots.index]);
-    if (block.p.pairing == kAlone) {
+    arrive_at(lane_index() == 0, shared_address(block.control.freed + slots.index));
+    sync_warp();
+    if (Block::kIsUp || block.p.pairing == kAlone) {
       load_tile<kAlone>(block, tile, stages);
-    } else if (Block::kGathers || block.p.pairing == kShareWeights) {
+    } else if (block.p.pairing == kShareWeights) {
       load_tile<kShareWeights>(block, tile, stages);
     } else {
       load_tile<kShareRows>(block, tile, stages);
@@ -96,112 +120,105 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
 }
 
 // One thread's share of gathering a tile's rows: eight threads fetch 128 bytes of a row, and swizzle
-// them as the copy engine would. All but three instructions a copy are done once for the tile.
+// them as the copy engine would.
 template <class Block> class RowGatherer {
-  static constexpr int kRuns =
-      Block::kGathers ? 2 * kTileMaxBlocks : 1;  // of 32 rows, 4 of them this thread's
+  static constexpr int kRowsApart = kCopyThreads / 8, kRunRows = 4 * kRowsApart;
+  static constexpr int kRuns = Block::kIsUp ? kTileMaxBlocks * kTileBlockRows / kRunRows : 1;
 
  public:
-  ITFS_DEVICE RowGatherer(const Block& block, const Slot& slot) : block_(block) {
+  ITFS_DEVICE RowGatherer(const Block& block, const Slot& slot, int thread)
+      : x_(block.p.mm.x),
+        byte_(opaque(u32(thread % 8 * 16))),
+        place_(
+            opaque(u32(Block::kWeightBytes + thread / 8 * kTileStepBytes + (thread % 8 ^ thread / 8) * 16))) {
 #pragma unroll
-    for (int i = 0; Block::kGathers && i < kRuns; ++i)
-      sources_[i] = *reinterpret_cast<const Unit*>(slot.sources + 32 * i + row_);
+    for (int i = 0; Block::kIsUp && i < 4 * kRuns; ++i)
+      sources_[i] = slot.sources[thread / 8 + i * kRowsApart];
   }
 
-  ITFS_DEVICE void copy(int step, int stage, int rows) const {
-    const Input& x = block_.p.mm.x;
-    const int byte = step * kTileStepBytes + unit_ * 16,
-              least_live = byte < block_.k_bytes() ? 0 : 0x7fffffff;
-    const u8* const from = opaque(x.data + byte);
-    u8* const start = block_.stage(stage) + Block::kWeightBytes + row_ * kTileStepBytes;
-    u32 to[4];
+  ITFS_DEVICE void copy(int step, int k_bytes, u32 stage, int rows) const {
+    const int byte = step * kTileStepBytes + byte_, least_live = byte < k_bytes ? 0 : 0x7fffffff;
+    const u8* const from = opaque(x_.data + byte);
+    const u32 to = opaque(stage + place_);
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      to[j] = opaque(shared_address(start) + j * kTileStepBytes + (unit_ ^ (row_ & 4) + j) * 16);
+    for (int run = 0; run < kRuns; ++run) {
+      if (run > 0 && run * kRunRows >= rows) break;
+      const u32 stride = opaque(u32(x_.stride));
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      if (i > 0 && 32 * i >= rows) break;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const u32 source = sources_[i].words[j];
-        copy_16_bytes(to[j] + 32 * i * kTileStepBytes, from + u64(source) * u32(x.stride),
-                      int(source) >= least_live);
+      for (int i = 4 * run; i < 4 * run + 4; ++i) {
+        copy_16_bytes(to + i * kRowsApart * kTileStepBytes, from + u64(opaque(sources_[i])) * stride,
+                      int(sources_[i]) >= least_live);
       }
     }
   }
 
  private:
-  const Block& block_;
-  const int unit_ = thread_index() & 7, row_ = (thread_index() & (kCopyThreads - 1)) / 8 * 4;
-  Unit sources_[kRuns];
+  const Input& x_;
+  const u32 byte_, place_;
+  u32 sources_[4 * kRuns];
 };
 
-// One warp's copies of a tile's scales.
+// One thread's copies of a tile's scales, when they lie so that the copy engine can't take them.
 class ScaleCopier {
-  static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kLanes;
+  static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kCopyThreads;
 
  public:
   template <class Block>
-  ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot) : mm_(block.p.mm) {
-    const int lane = lane_index(), weights = lane / 4 * Block::kOwnWidth + lane % 4 * 32;
+  ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot, int thread)
+      : mm_(block.p.mm), place_(opaque(u32(thread * sizeof(float)))) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int row = i * kLanes + lane;
-      const int source = Block::kGathers ? slot.sources[row] : tile.first_row + row;
+      const int row = i * kCopyThreads + thread;
+      const int source = block.gathers() ? slot.sources[row] : tile.first_row + row;
       x_index_[i] = row < tile.rows ? scale_index(mm_.x.scales, tile.batch, source, 0) : -1;
     }
-    // Columns past the last get a scale too: what the stage held before could be another expert's NaN.
-    const int row = lesser(block.weight_row(tile, weights), (block.n() << (Block::kEnding == kGated)) - 1);
-    w_index_ =
-        mm_.block_scales.values.data && lane < 8 ? scale_index(mm_.block_scales, tile.group, row, 0) : -1;
+    w_index_ = mm_.block_scales.values.data && thread < 4 ? block.block_scale_index(tile, thread) : -1;
   }
 
   ITFS_DEVICE void copy(int step, StageScales& to) const {
-    const int lane = lane_index();
-    const float* x =
-        opaque(static_cast<const float*>(mm_.x.scales.values.data) + step * mm_.x.scales.column_stride);
-    const u32 x_to = opaque(shared_address(to.x + lane));
+    const Scales &x = mm_.x.scales, &w = mm_.block_scales;
+    const float* x_from = opaque(static_cast<const float*>(x.values.data) + step * x.column_stride);
+    const u32 x_to = shared_address(to.x) + place_;
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      copy_float_if(x_index_[i] >= 0, x_to + i * kLanes * sizeof(float), x + x_index_[i]);
-    const Array& w = mm_.block_scales.values;
-    const int index = w_index_ + step * mm_.block_scales.column_stride;
-    if (kIsGemm || w.dtype == kFp32) {
-      copy_float_if(w_index_ >= 0, shared_address(to.w) + lane * sizeof(float),
-                    static_cast<const float*>(w.data) + index);
-    } else if (w_index_ >= 0) {
-      to.w[lane / 4][lane % 4] = load_float(w, index);
+      copy_float_if(x_index_[i] >= 0, x_to + i * kCopyThreads * sizeof(float), x_from + u32(x_index_[i]));
+    const int index = w_index_ + step * w.column_stride;
+    const bool is_float = kIsGemm || w.values.dtype == kFp32;
+    copy_float_if(is_float && w_index_ >= 0, x_to + sizeof to.x,
+                  static_cast<const float*>(w.values.data) + index);
+    if (!is_float && w_index_ >= 0) {
+      to.w[place_ / sizeof(float)] = load_float({w.values.data, kBf16}, index);
       publish_to_block();
     }
   }
 
  private:
   const Matmul& mm_;
+  const u32 place_;
   int x_index_[kRows], w_index_;  // -1: nothing to copy
 };
 
-// Both warps gather in every step, and they take turns with the scales: `turn` is 0 when this warp is next.
-template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block, int turn) {
+template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
   TileControl& control = block.control;
-  const int first = block.first_step(), end = block.end_step();
+  const int first = block.first_step(), end = block.end_step(), thread = u32(thread_index()) % kCopyThreads;
   for (Ring slots, stages;; slots.advance(kTileSlots)) {
     const Tile tile = wait_for_tile(block, slots);
     if (tile.group < 0) break;
     const Slot& slot = control.slots[slots.index];
-    const ScaleCopier scales(block, tile, slot);
-    const RowGatherer<Block> rows(block, slot);
+    const ScaleCopier scales(block, tile, slot, thread);
+    const RowGatherer<Block> rows(block, slot, thread);
+    sync_warp();
+    if (is_elected()) arrive(control.freed[slots.index]);
     if (block.has_only_tile()) wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = first; step < end; ++step, stages.advance(block.p.stages)) {
-      const bool has_turn = kQuantized && (turn ^= 1);
-      if (!Block::kGathers && !has_turn) continue;
       wait(control.empty[stages.index], stages.phase ^ 1);
-      if (has_turn) scales.copy(step, control.scales[stages.index]);
-      if constexpr (Block::kGathers) rows.copy(step, stages.index, tile.rows);
+      if (block.gathers())
+        rows.copy(step, block.k_bytes(), shared_address(block.stage(stages.index)), tile.rows);
+      if (kQuantized) scales.copy(step, control.scales[stages.index]);
+      sync_warp();
       arrive_after_copies(control.full[stages.index]);
     }
-    sync_warp();
-    if (lane_index() == 0) arrive(control.freed[slots.index]);
   }
   wait_for_copies();
 }

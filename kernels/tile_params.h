@@ -11,16 +11,18 @@ constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of
 constexpr int kTileMaxBlocks = kQuantized ? 2 : 3;
 constexpr int kTileStepBytes = 128;  // of K
 constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
-constexpr int kTileMaxStages = 12;
+constexpr int kTileMaxStages = 10;
 constexpr int kTileSlots = 3;
-constexpr int kStoreBufferBytes = 16 * 128;
+constexpr int kScaleRows = 64;    // of weights, that must share a block scale
+constexpr int kTableSteps = 128;  // whose scales of the weights fit in a slot
 constexpr bool kHasTile = kWeights != kFp8fnuz;
 // What wgmma multiplies. It has no int4, so the consumers widen those weights in shared memory.
 constexpr Dtype kOperand = kWeights == kInt4 ? kFp8 : kWeights;
 constexpr bool kWidensWeights = kOperand != kWeights;
 constexpr int kWeightStepBytes = kTileStepBytes * bits_of(kWeights) / bits_of(kOperand);
 
-enum Ending : int { kPlain, kGated, kUngated };
+enum Ending : int { kPlain, kByteParts, kGated, kUngated };
+ITFS_SHARED_CODE bool is_up(Ending ending) { return ending >= kGated; }
 // What the two blocks of a cluster share, each loading half for both.
 enum Pairing : int { kAlone, kShareRows, kShareWeights };
 
@@ -36,15 +38,17 @@ struct Tiled {
   int* counter;  // hands out tiles; if null, they are dealt in turn
   int blocks;    // of rows, in a full tile
   int stages;
-  int store_buffers;  // of each warp: 1, 2 or 4
+  bool stores_whole;  // the store buffers hold a whole tile
   int split;          // blocks of a cluster that divide K; then a cluster has one tile
   int part_steps;     // of each of those blocks
   Pairing pairing;
   int x_box_rows;      // of one copy: fewer than a block's when x has fewer
   bool read_once;      // weights that no other tile shares are the first to leave L2
+  bool bulk_scales;    // x's scales come by the copy engine, and the weights' wait in the slot
   bool only_tile;      // a GEMM so short that each cluster has just one tile
   int row_tile_shift;  // of such a GEMM: 1 if it has two tiles in each column
-  int prefetch_steps;  // of such a GEMM's weights, sent to L2 before anything else is done
+  int prefetch_steps;  // of the weights of such a GEMM or of an up projection, sent to L2 before anything
+                       // else is done
   // The down projection starts on the groups before `early_groups` while the up projection ends.
   // Each of up's consumer warps counts itself in `past_early` once it is done with those groups.
   int* past_early;
@@ -53,19 +57,34 @@ struct Tiled {
 
 // A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
 ITFS_SHARED_CODE int consumers_of(int width) { return width < 64 ? 1 : 2; }
-ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / consumers_of(width); }
+// Consumers divide the weights, unless the registers allow each a block of rows and all the weights.
+// Those wider multiplies read less of shared memory.
+ITFS_SHARED_CODE bool divides_rows(int width) { return width == 96; }
+ITFS_SHARED_CODE int column_shares(int width) { return divides_rows(width) ? 1 : consumers_of(width); }
+ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / column_shares(width); }
+ITFS_SHARED_CODE int consumer_blocks(int width, int blocks) {
+  return divides_rows(width) ? lesser(blocks, 1) : blocks;
+}
 ITFS_SHARED_CODE int tile_columns(Ending ending, int width) { return ending == kGated ? width : 2 * width; }
 
-// How many bytes of each row a consumer writes at a time.
+ITFS_SHARED_CODE int result_size(Ending ending) { return kQuantized && ending != kPlain ? 1 : 2; }
+
+// How many bytes of each row a consumer writes, and how many at a time.
+ITFS_SHARED_CODE int result_bytes(Ending ending, int width) {
+  return tile_columns(ending, width) / column_shares(width) * result_size(ending);
+}
 ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
-  return tile_columns(ending, width) / consumers_of(width) * (kQuantized && ending != kPlain ? 1 : 2) % 128
-             ? 64
-             : 128;
+  return result_bytes(ending, width) % 128 ? 64 : 128;
+}
+// Of one warp.
+ITFS_SHARED_CODE int store_buffer_bytes(Ending ending, int width, int blocks, bool whole) {
+  return 16 *
+         (whole ? consumer_blocks(width, blocks) * result_bytes(ending, width) : store_bytes(ending, width));
 }
 
-// The weight rows of one copy. A gated consumer has 64 gate rows, then their 64 up rows.
+// The weight rows of one copy. A gated consumer has a copy of its own: 64 gate rows, then their 64 up rows.
 ITFS_SHARED_CODE int weight_box_rows(Ending ending, int width, Pairing pairing) {
-  return ending == kGated ? width / 2 : pairing == kShareWeights ? width : 2 * width;
+  return ending == kGated || pairing == kShareWeights ? width : 2 * width;
 }
 ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
   return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes;
@@ -74,7 +93,9 @@ ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
 
 // What one warp sends to the block that sums a split tile, and the room for all that a block gets.
-ITFS_SHARED_CODE int partial_bytes(int width, int blocks) { return blocks * 16 * consumer_width(width) * 4; }
+ITFS_SHARED_CODE int partial_bytes(int width, int blocks) {
+  return consumer_blocks(width, blocks) * 16 * consumer_width(width) * 4;
+}
 ITFS_SHARED_CODE int inbox_bytes(int width, int blocks, int split) {
   return ceil_div(4 * consumers_of(width), split) * (split - 1) * partial_bytes(width, blocks);
 }
@@ -86,21 +107,24 @@ struct Barrier {
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
   int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
-  float affine[128][4];  // of two adjacent weight rows: their scales, then their biases
-  float factors[256];    // plain: each row's routing weight; else each column's smooth scale
+  union {
+    float affine[128][4];                // of two adjacent weight rows: their scales, then their biases
+    float block_scales[kTableSteps][4];  // for each kScaleRows of the weights
+  };
+  float factors[256];  // plain: each row's routing weight; else each column's smooth scale
   Tile tile;
 };
 
 struct alignas(16) StageScales {
-  float x[2 * kTileBlockRows];
-  float w[2][4];  // [consumer][32 rows]
+  float x[2 * kTileBlockRows + 4];  // a bulk copy starts and ends at multiples of four rows
+  float w[4];                       // for each kScaleRows
 };
 
 // Shared memory is this, then the stages, the store buffers, and the inbox or the widened weights.
 struct alignas(1024) TileControl {
   Slot slots[kTileSlots];
   StageScales scales[kQuantized ? kTileMaxStages : 1];
-  float largest[2][kConsumerWarps][16];
+  float largest[2][kConsumerWarps][2 * 16];
   Barrier full[kTileMaxStages], empty[kTileMaxStages];
   Barrier placed[kTileSlots], filled[kTileSlots], freed[kTileSlots];
   Barrier wants_tile, summed[kConsumerWarps];

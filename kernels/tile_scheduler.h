@@ -48,14 +48,24 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, i
   for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
 }
 
-// Fetches what the end of a tile needs.
+template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, const Tile& tile, Slot& slot) {
+  const Scales& scales = block.p.mm.block_scales;
+  const int lane = lane_index(), first = block.first_step();
+  const float* from = static_cast<const float*>(scales.values.data) + block.block_scale_index(tile, lane % 4);
+#pragma unroll 1
+  for (int step = first + lane / 4; step < block.end_step(); step += kLanes / 4)
+    copy_float(&slot.block_scales[step - first][lane % 4], from + step * scales.column_stride);
+}
+
+// Fetches the scales and factors that a tile needs.
 template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
   const Matmul& mm = block.p.mm;
   const int lane = lane_index(), n = block.n();
 #pragma unroll 1
-  for (int row = lane; !kIsGemm && Block::kEnding == kPlain && row < tile.rows; row += kLanes) {
+  for (int row = lane; Block::kIsDown && row < tile.rows; row += kLanes) {
     copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
   }
+  if (block.has_scale_table()) fill_scale_table(block, tile, slot);
   if (block.is_affine()) {
     const Scales& scales = mm.channel_scales;
     const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;

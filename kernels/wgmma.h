@@ -37,15 +37,17 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
 #define ITFS_TEN(t) \
   "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
 #define ITFS_NAMES_64 ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) "%30, %31}, %32, %33, p"
-#define ITFS_NAMES_96 \
-  ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47}, %48, %49, p"
 #define ITFS_NAMES_128 \
   ITFS_TEN() ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) ITFS_TEN(4) ITFS_TEN(5) "%60, %61, %62, %63}, %64, %65, p"
+#define ITFS_NAMES_192                                                                \
+  ITFS_TEN()                                                                          \
+  ITFS_TEN(1) ITFS_TEN(2) ITFS_TEN(3) ITFS_TEN(4) ITFS_TEN(5) ITFS_TEN(6) ITFS_TEN(7) \
+      ITFS_TEN(8) "%90, %91, %92, %93, %94, %95}, %96, %97, p"
 #define ITFS_FOUR(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define ITFS_SIXTEEN(c, i) ITFS_FOUR(c, i), ITFS_FOUR(c, i + 4), ITFS_FOUR(c, i + 8), ITFS_FOUR(c, i + 12)
 #define ITFS_SUMS_64(c) ITFS_SIXTEEN(c, 0), ITFS_SIXTEEN(c, 16)
-#define ITFS_SUMS_96(c) ITFS_SUMS_64(c), ITFS_SIXTEEN(c, 32)
-#define ITFS_SUMS_128(c) ITFS_SUMS_96(c), ITFS_SIXTEEN(c, 48)
+#define ITFS_SUMS_128(c) ITFS_SUMS_64(c), ITFS_SIXTEEN(c, 32), ITFS_SIXTEEN(c, 48)
+#define ITFS_SUMS_192(c) ITFS_SUMS_128(c), ITFS_SIXTEEN(c, 64), ITFS_SIXTEEN(c, 80)
 
 #define ITFS_WGMMA(width, add_operand, types, options, constraint)                                        \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " add_operand                                               \
@@ -66,8 +68,8 @@ template <int kCount> ITFS_DEVICE void pin(int (&sums)[kCount]) {
 template <Dtype kDtype, int kWidth, class Sum>
 ITFS_DEVICE void wgmma(Sum (&sums)[kWidth / 2], u64 x, u64 w, bool add) {
   ITFS_WGMMA_OF_WIDTH(64, "%34");
-  ITFS_WGMMA_OF_WIDTH(96, "%50");
   ITFS_WGMMA_OF_WIDTH(128, "%66");
+  ITFS_WGMMA_OF_WIDTH(192, "%98");
 }
 
 }  // namespace itfs

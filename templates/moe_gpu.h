@@ -7,7 +7,8 @@
 
 namespace itfs {
 
-static Kernel prepare_kernel{"itfs_prepare"}, combine_kernel{"itfs_combine"};
+static Kernel prepare_kernel{"itfs_prepare"}, sort_rows_kernel{"itfs_sort_rows"},
+    combine_kernel{"itfs_combine"}, combine_bytes_kernel{"itfs_combine_bytes"};
 
 struct Plan {
   int mainloop;
@@ -15,6 +16,7 @@ struct Plan {
   StreamPlan stream[2];  // up, then down
   StagedMode staged[2];
   TilePlan tile[2];
+  bool sorts_input;  // for the tile mainloop, which otherwise gathers it
 };
 
 inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
@@ -33,8 +35,20 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   return 0;
 }
 
+// A copy of the input for each pair costs memory's time once. Gathering costs the tensor cores' time in
+// each column of tiles, which shows only when there are rows enough to keep them busy.
+inline bool prefers_sorted_input(const Matmul& up, Load load) {
+  return load.rows > 96 && up.n << up.gated >= (kQuantized ? 2048 : 8192);
+}
+
+// Results that L2 can't hold go to memory and back, which for narrow experts takes longer than reading
+// their weights. As bytes they gain an error that is small beside that of 8-bit activations.
+inline bool prefers_byte_parts(const Matmul& down, Load load) {
+  return i64(load.groups) * load.rows * down.n * 2 > 32 << 20 && down.k <= 4096;
+}
+
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
-  plan.layer = layer_of(a);
+  plan.layer = layer_of(a), plan.sorts_input = false;
   const Layer& layer = plan.layer;
   const Load load = load_of(layer.routing);
   const bool can_tile =
@@ -53,7 +67,14 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
+    if (kQuantized && !a.batch_invariant && knobs.choose(prefers_byte_parts(layer.down, load), 2)) {
+      Matmul& down = plan.layer.down;
+      down.out_dtype = kInt8, down.out_stride = down.n;
+      down.out_scales = reinterpret_cast<float*>(down.out + down.groups.rows * down.out_stride);
+    }
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+    // Smoothing differs by expert, so each pair needs its own row anyway.
+    plan.sorts_input = layer.up.x.smooth.data || knobs.choose(prefers_sorted_input(layer.up, load), 2);
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
     plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);
@@ -64,7 +85,7 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
 
 inline void describe(const Plan& plan, char* text, int size) {
   for (int i = 0, used = 0; i < 2; ++i) {
-    used += snprintf(text + used, size - used, i ? ", down " : "up ");
+    used += snprintf(text + used, size - used, i ? ", down " : plan.sorts_input ? "sorted up " : "up ");
     if (plan.mainloop == ITFS_MAINLOOP_STREAM) used += describe(plan.stream[i], text + used, size - used);
     if (plan.mainloop == ITFS_MAINLOOP_STAGED) used += describe(plan.staged[i], text + used, size - used);
     if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
@@ -75,17 +96,19 @@ inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, 
   const Combine p = {layer.routing,
                      row_of_pair,
                      layer.scratch.parts,
+                     layer.down.out_scales,
                      static_cast<u8*>(a.output),
                      a.output_stride * 2,
                      Dtype(a.output_dtype),
                      a.hidden};
-  return gpu.launch(combine_kernel,
-                    overlapping(a.tokens, ceil_div(a.hidden / 8, kCombineThreads), kCombineThreads), &p,
+  const int blocks = ceil_div(a.hidden / 8, kCombineThreads);
+  return gpu.launch(p.scales ? combine_bytes_kernel : combine_kernel,
+                    overlapping(a.tokens, blocks, p.scales ? kCombineThreads / 2 : kCombineThreads), &p,
                     sizeof p);
 }
 
 // Points both matmuls at rows sorted by expert, and gives the step that sorts them.
-inline Prepare sort_rows(Layer& layer) {
+inline Prepare sort_pairs(Layer& layer) {
   const Scratch& s = layer.scratch;
   layer.up.groups.selector = layer.down.groups.selector = {s.offsets, kInt32};
   layer.up.source_rows = s.source_rows;
@@ -114,23 +137,34 @@ inline int launch_prepare(Gpu& gpu, const Prepare& p) {
   return gpu.launch(prepare_kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
 }
 
+// The sorted rows lie at the end of `parts`. Down may start to write there while up still reads, but each
+// of its rows covers only rows of the input that are no later than itself.
+inline int launch_sort_rows(Gpu& gpu, Prepare& p, Matmul& up, const Scratch& s) {
+  const int pairs = up.groups.rows, row_bytes = up.k * bits_of(kOperand) / 8;
+  p.x = up.x, p.k = up.k, p.out = s.parts + pairs * i64(2 * up.k - row_bytes), p.out_scales = s.row_scales;
+  p.route_blocks = ceil_div(p.routing.tokens, ceil_div(p.routing.tokens, 2 * gpu.processors()));
+  up.x = {p.out, kOperand, row_bytes, 0, {{p.out_scales, kFp32}, 0, 1, scale_pitch(pairs), 0, kScaleShift}};
+  up.source_rows = nullptr;
+  return gpu.launch(sort_rows_kernel, overlapping(p.route_blocks, 1, kPrepareThreads), &p, sizeof p);
+}
+
 inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Layer& layer = plan.layer;
   Matmul &up = layer.up, &down = layer.down;
   const Scratch& s = layer.scratch;
-  Prepare prepare = sort_rows(layer);
-  // An input row for each pair fits only where down will write, so down can't start early then.
-  TileLinks links = {s.tile_counters, prepare.rows_are_pairs ? 0 : a.experts / 2};
-  if (up.x.dtype != kOperand || up.x.smooth.data) {
-    rewrite_input(prepare, up, kOperand, prepare.rows_are_pairs ? s.parts : s.input);
-  }
+  Prepare prepare = sort_pairs(layer);
+  TileLinks links = {s.tile_counters, a.experts / 2};
+  if (!plan.sorts_input && up.x.dtype != kOperand) rewrite_input(prepare, up, kOperand, s.input);
   if (kQuantized) {
     up.out_dtype = kOperand, up.out_stride = up.n;
     up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
-    down.x = {
-        up.out, kOperand, up.out_stride, 0, {{up.out_scales, kFp32}, 0, 1, up.groups.rows, 0, kScaleShift}};
+    down.x = {up.out,
+              kOperand,
+              up.out_stride,
+              0,
+              {{up.out_scales, kFp32}, 0, 1, scale_pitch(up.groups.rows), 0, kScaleShift}};
   }
-  ITFS_TRY(launch_prepare(gpu, prepare));
+  ITFS_TRY(plan.sorts_input ? launch_sort_rows(gpu, prepare, up, s) : launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile(gpu, up, plan.tile[0], links));
   ITFS_TRY(launch_tile(gpu, down, plan.tile[1], links));
   return launch_combine(gpu, a, layer, s.row_of_pair);
@@ -149,7 +183,7 @@ inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Layer& layer = plan.layer;
   Matmul &up = layer.up, &down = layer.down;
   const Scratch& s = layer.scratch;
-  Prepare input = sort_rows(layer), inner = {};
+  Prepare input = sort_pairs(layer), inner = {};
   const bool is_operand = up.x.dtype == kWeights && (!kQuantized || plan.staged[0] == kBytes);
   if (!is_operand || up.x.smooth.data) rewrite_wide(input, up, plan.staged[0], s.parts, s.row_scales);
   ITFS_TRY(launch_prepare(gpu, input));

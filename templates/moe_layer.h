@@ -11,7 +11,7 @@ struct Scratch {
   u8* input;  // each token's quantised input and its scales, for the tile mainloop
   int *offsets, *tile_counters, *source_rows, *row_of_pair;
   float* row_weights;
-  float* row_scales;  // of the rows that the staged mainloop is reading
+  float* row_scales;  // of an input that has a row for each pair
   i64 bytes;
 };
 
@@ -34,7 +34,8 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.source_rows, pairs);
   take(s.row_of_pair, pairs);
   take(s.row_weights, pairs);
-  take(s.row_scales, kQuantized ? pairs * ceil_div(greater(a.hidden, a.inter), kScaleBlock) : 0);
+  take(s.row_scales,
+       kQuantized ? i64(scale_pitch(pairs)) * ceil_div(greater(a.hidden, a.inter), kScaleBlock) : 0);
   s.bytes = next - round_up(base, 256) + 256;
   return s;
 }

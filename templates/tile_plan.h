@@ -11,8 +11,8 @@ struct TilePlan {
   Ending ending;
   int width, blocks, split;
   Pairing pairing;
-  int stages, store_buffers, prefetch_steps;
-  bool dynamic, only_tile, read_once, fetch_256;
+  int stages, prefetch_steps;
+  bool stores_whole, dynamic, only_tile, read_once, fetch_256;
 };
 
 // What ties a MoE layer's two launches together.
@@ -22,15 +22,18 @@ struct TileLinks {
 };
 
 inline Ending ending_of(const Matmul& mm) {
-  return mm.activation == kNoActivation ? kPlain : mm.gated ? kGated : kUngated;
+  if (mm.activation != kNoActivation) return mm.gated ? kGated : kUngated;
+  return mm.out_dtype == kInt8 ? kByteParts : kPlain;
 }
 inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kOperand)) / 8, kTileStepBytes); }
 
-// wgmma needs both operands in one dtype, and a scale that holds for a whole step and 32 rows.
+// wgmma needs both operands in one dtype, and a scale that holds for a whole step and kScaleRows rows.
 inline bool tile_can_multiply(const Matmul& mm) {
+  const Scales& scales = mm.block_scales;
   if (!kIsHopper || !kHasTile) return false;
-  return !mm.block_scales.values.data ||
-         (1 << mm.block_scales.column_shift == kScaleBlock && (!mm.gated || mm.n % 32 == 0));
+  return !scales.values.data ||
+         (1 << scales.column_shift == kScaleBlock && 1 << scales.row_shift >= kScaleRows &&
+          (!mm.gated || mm.n % kScaleRows == 0));
 }
 
 inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
@@ -61,7 +64,9 @@ inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, i
 }
 
 inline int fixed_bytes(const TilePlan& plan) {
-  return sizeof(TileControl) + kConsumerWarps * plan.store_buffers * kStoreBufferBytes +
+  return sizeof(TileControl) +
+         4 * consumers_of(plan.width) *
+             store_buffer_bytes(plan.ending, plan.width, plan.blocks, plan.stores_whole) +
          inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
 }
 
@@ -76,7 +81,7 @@ inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
   const i64 tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, width, blocks);
   return is_one_of(mm.groups.layout, kBatched, kMasked) &&
          (split - 1) * ceil_div(steps_of(mm), split) < steps_of(mm) && tiles <= 4096 &&
-         stages_that_fit({kPlain, width, blocks, split, kAlone, 0, 1}) >= 3;
+         stages_that_fit({kPlain, width, blocks, split}) >= 3;
 }
 
 // Chooses the width, the blocks of rows and, for a GEMM, the split of K.
@@ -88,7 +93,7 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
   plan.blocks = lesser(ceil_div(most_rows, kTileBlockRows), int(kTileMaxBlocks));
   if (mm.groups.layout != kContiguous) plan.blocks = 1 + knobs.choose(plan.blocks - 1, kTileMaxBlocks);
 
-  const int widths = plan.ending != kPlain ? 1 : is_gemm ? 4 : 2;
+  const int widths = is_up(plan.ending) ? 1 : is_gemm ? 4 : 2;
   // Only tiles that leave SMs idle are worth splitting.
   const auto best_split = [&](int width, i64& least) {
     const i64 tiles = count_tiles(mm, load, width, plan.blocks);
@@ -144,10 +149,10 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   plan = {ending_of(mm)};
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
-  plan.pairing = Pairing(knobs.choose(is_gemm ? preferred_pairing(mm, load, processors, plan) : kAlone, 3));
+  if (!is_up(plan.ending))
+    plan.pairing = Pairing(knobs.choose(is_gemm ? preferred_pairing(mm, load, processors, plan) : kAlone, 3));
   ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2 && !kWidensWeights),
                "this tile can't be paired");
-  ITFS_REQUIRE(plan.pairing != kShareRows || plan.ending == kPlain, "gathered rows can't be shared");
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
                "contiguous tiles can't share weights");
   plan.dynamic = !is_gemm && plan.pairing == kAlone;
@@ -156,11 +161,11 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   // Memory likes long reads, but they cost L2 time that many rows can't spare.
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
-  const bool reads_long = !is_gemm && (is_light || load.rows <= (!kQuantized             ? 128
-                                                                 : plan.ending != kPlain ? 96
-                                                                                         : 0));
+  const bool reads_long = !is_gemm && (is_light || load.rows <= (!kQuantized          ? 128
+                                                                 : is_up(plan.ending) ? 96
+                                                                                      : 0));
   const bool floods =
-      !is_gemm && ((plan.ending == kPlain && 8 * load.rows > k_bytes) || (!kQuantized && !is_light));
+      !is_gemm && ((!is_up(plan.ending) && 8 * load.rows > k_bytes) || (!kQuantized && !is_light));
   const int cache = knobs.choose(!floods + 2 * reads_long, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
@@ -168,24 +173,32 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   const bool ends_often = plan.pairing != kAlone && kQuantized && plan.width == 128 &&
                           count_tiles(mm, load, plan.width, plan.blocks) > 3 * processors &&
                           (plan.pairing == kShareWeights || steps_of(mm) <= 16);
-  plan.store_buffers = plan.ending == kPlain ? knobs.choose_among(ends_often ? 4 : 1, {1, 2, 4}) : 1;
+  const int most_stages = stages_that_fit(plan);
+  plan.stores_whole = true;
+  const bool is_free = stages_that_fit(plan) >= lesser(most_stages, 8);
+  if (plan.ending != kGated || !kQuantized) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
   plan.stages = stages_that_fit(plan);
-  ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room for %d store buffers", plan.store_buffers);
-  plan.only_tile = has_only_tile(mm, plan, processors);
+  ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
+  plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
     // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
-    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 32 ? 4 : 8, {3, 4, 6, 8, 12}));
+    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 32 ? 4 : 8, {3, 4, 6, 8, 10}));
     plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
+  } else if (!is_gemm) {
+    plan.stages = lesser(plan.stages, knobs.choose_among(4, {3, 4, 6}));
+    if (is_up(plan.ending))
+      plan.prefetch_steps = knobs.choose_among(2 * load.groups > mm.groups.count ? 2 : 0, {0, 2, 4, 8});
   }
   return 0;
 }
 
 inline int describe(const TilePlan& plan, char* text, int size) {
   const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
-  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, stores %d, prefetch %d, cache %d%s%s)",
-                  plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.store_buffers,
-                  plan.prefetch_steps, plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
-                  plan.dynamic ? ", dynamic" : "");
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s%s)",
+                  plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
+                  plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
+                  plan.stores_whole ? ", stores whole" : "", plan.dynamic ? ", dynamic" : "",
+                  plan.ending == kByteParts ? ", bytes" : "");
 }
 
 #ifdef ITFS_CUDA
@@ -195,13 +208,14 @@ struct Extent {
   i64 bytes, rows, groups, stride, group_stride;
 };
 
-inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, bool fetch_256) {
+inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int box_groups,
+                  bool fetch_256) {
   constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
   // The stride of an axis of one is never used, but must still look valid.
   const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
   const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(tensor.groups)};
   const u64 strides[] = {stride, tensor.groups > 1 ? u64(tensor.group_stride) : stride};
-  const u32 box[] = {u32(box_bytes), u32(box_rows), 1}, steps[] = {1, 1, 1};
+  const u32 box[] = {u32(box_bytes), u32(box_rows), u32(box_groups)}, steps[] = {1, 1, 1};
   ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 3, tensor.data, sizes, strides, box, steps, 0,
             box_bytes == 64 ? kSwizzle64 : kSwizzle128, fetch_256 ? kFetch256 : kFetch128, 0);
   return 0;
@@ -211,49 +225,59 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const Matmul& mm = p.mm;
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
-  const Extent plain = {mm.w,
-                        mm.k * i64(bits_of(kWeights)) / 8,
-                        mm.n << mm.gated,
-                        mm.groups.count,
-                        mm.w_stride,
-                        mm.w_group_stride};
+  const Extent plain = {mm.w,        mm.k * i64(bits_of(kWeights)) / 8, mm.n, mm.groups.count << mm.gated,
+                        mm.w_stride, mm.w_group_stride >> mm.gated};
   const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
   ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes,
-                  weight_box_rows(plan.ending, plan.width, plan.pairing), plan.fetch_256));
-  if (plan.ending == kPlain) {
+                  weight_box_rows(plan.ending, plan.width, plan.pairing) >> mm.gated, 1 << mm.gated,
+                  plan.fetch_256));
+  if (!mm.source_rows) {
     ITFS_TRY(encode(p.maps[kMapOfX],
                     {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
-                    kTileStepBytes, p.x_box_rows, plan.fetch_256));
+                    kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
   }
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.maps[kMapOfOut],
                 {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
-                store_bytes(plan.ending, plan.width), 16, false);
+                store_bytes(plan.ending, plan.width), 16, 1, false);
 }
 
 inline Kernel& tile_kernel(const TilePlan& plan) {
-  static Kernel kernels[] = {{"itfs_tile_gated"}, {"itfs_tile_ungated"}, {"itfs_tile_32"},
-                             {"itfs_tile_64"},    {"itfs_tile_96"},      {"itfs_tile_128"}};
-  return kernels[plan.ending == kPlain ? 1 + plan.width / 32 : plan.ending == kUngated];
+  static Kernel plain[] = {{"itfs_tile_32"}, {"itfs_tile_64"}, {"itfs_tile_96"}, {"itfs_tile_128"}};
+  static Kernel bytes[] = {{"itfs_tile_bytes_64"}, {"itfs_tile_bytes_128"}};
+  static Kernel up[] = {{"itfs_tile_gated"}, {"itfs_tile_ungated"}};
+  if (is_up(plan.ending)) return up[plan.ending - kGated];
+  return plan.ending == kPlain ? plain[plan.width / 32 - 1] : bytes[plan.width / 64 - 1];
+}
+
+// Scales that threads copy in every step take some 3% of the tensor cores' time.
+inline bool can_copy_scales_in_bulk(const Matmul& mm, int steps) {
+  const Scales &x = mm.x.scales, &w = mm.block_scales;
+  const bool is_affine = mm.bias.data || mm.alpha || mm.host_alpha != 1;  // that takes the table's place
+  const bool fits_table = w.values.dtype == kFp32 && steps <= kTableSteps && !is_affine;
+  const bool is_padded = mm.row_weights || mm.activation != kNoActivation || mm.groups.rows % 4 == 0;
+  return x.values.data && !mm.source_rows && x.row_stride == 1 && is_aligned(x.values.data) &&
+         (x.column_stride | x.group_stride) % 4 == 0 && is_padded && (!w.values.data || fits_table);
 }
 
 inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLinks& links) {
   const int cluster = cluster_size(plan);
   const i64 most_tiles = i64(mm.groups.count) * row_tiles(mm, plan) * column_tiles(mm, plan);
   const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
-  if (plan.ending != kPlain) links.early_arrivals = clusters * cluster * kConsumerWarps;
+  if (is_up(plan.ending)) links.early_arrivals = clusters * cluster * kConsumerWarps;
   Tiled p = {{},
              mm,
-             plan.dynamic ? links.counters + (plan.ending == kPlain) : nullptr,
+             plan.dynamic ? links.counters + (!is_up(plan.ending)) : nullptr,
              plan.blocks,
              plan.stages,
-             plan.store_buffers,
+             plan.stores_whole,
              plan.split,
              ceil_div(steps_of(mm), plan.split),
              plan.pairing,
              lesser(round_up(mm.groups.rows, 8), kTileBlockRows),
              plan.read_once,
+             !plan.only_tile && can_copy_scales_in_bulk(mm, ceil_div(steps_of(mm), plan.split)),
              plan.only_tile,
              row_tiles(mm, plan) == 2,
              plan.prefetch_steps,

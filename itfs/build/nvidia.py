@@ -58,6 +58,7 @@ class Nvrtc:
 
     def compile(self, folder: Path, source: str, arch: str, flags: Sequence[str]) -> tools.Output:
         options = [f"-arch={arch}", "-default-device", *FLAGS, *flags, f"-I{(folder / source).parent}"]
+        options.append("--no-source-include")  # or a kernels/ in the working directory would come first
         logger().debug("running %s on %s with %s", self._version, source, " ".join(options))
         _, program = self._api.nvrtcCreateProgram((folder / source).read_bytes(), source.encode(), 0, [], [])
         try:

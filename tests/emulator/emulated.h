@@ -111,6 +111,13 @@ inline void prefetch(const u8* from, int bytes) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");
 }
 
+inline void sync_warp() { ballot(true); }
+
+inline void discard_line(const u8* line) {
+  if (reinterpret_cast<u64>(line) % 128) emulator::fail("a misaligned discard");
+  memset(const_cast<u8*>(line), 0xff, 128);
+}
+
 // ---- Numbers
 
 inline float as_float(u32 bits) {

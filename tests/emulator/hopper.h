@@ -65,7 +65,6 @@ inline const bool kHasEngine = (emulator::engine = &kCopyEngine);
 
 // ---- Threads
 
-inline void sync_warp() { ballot(true); }
 inline bool in_all_lanes(bool vote) { return ballot(vote) == ~0u; }
 inline void publish_to_block() {}
 inline int add_global(int* counter, int value) { return add_shared(counter, value); }
@@ -216,9 +215,9 @@ inline u32 swizzled(u32 address, u32 span) { return address ^ (address / 128 % (
 template <class Visit> void for_each_unit(const TensorMap& tensor_map, Box box, u32 start, Visit visit) {
   const MapFields& map = reinterpret_cast<const MapFields&>(tensor_map);
   if (start % 128 || (box.byte | map.sizes[0]) % 16) fail("a misaligned box");
-  for (u64 row = 0; row < map.box[1]; ++row) {
+  for (u64 row = 0; row < map.box[1] * map.box[2]; ++row) {
     for (u64 byte = 0; byte < map.box[0]; byte += 16) {
-      const u64 at[] = {box.byte + byte, box.row + row, u64(box.group)};
+      const u64 at[] = {box.byte + byte, box.row + row % map.box[1], box.group + row / map.box[1]};
       const bool is_inside = at[0] < map.sizes[0] && at[1] < map.sizes[1] && at[2] < map.sizes[2];
       visit(swizzled(start + row * map.swizzle_bytes + byte, map.swizzle_bytes),
             is_inside ? map.data + at[0] + at[1] * map.strides[0] + at[2] * map.strides[1] : nullptr);
@@ -239,6 +238,14 @@ template <int kBlocks> void load_box(u32 to, const TensorMap& map, Box box, Barr
     const int bytes = 16 * copies.size();
     land_later(std::move(copies), address_in_block(rank, &barrier), 0, bytes);
   }
+}
+
+inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  if ((reinterpret_cast<u64>(from) | bytes) % 16) fail("a misaligned bulk copy");
+  std::vector<Copy> copies;
+  for (int i = 0; i < bytes; i += 16)
+    copies.push_back(start_copy(shared_address(to) + i, static_cast<const u8*>(from) + i, 16));
+  land_later(std::move(copies), shared_address(&barrier), 0, bytes);
 }
 
 inline void publish_shared_writes() {}

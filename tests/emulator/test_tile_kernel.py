@@ -22,8 +22,8 @@ WAIT, RELEASE = "wait_for_multiplies<0>();", "if (b == kBlocks - 1) release(stag
 def exact_calls(kind):
     """Few rows, which split K and have one tile a cluster; then enough to fill pairs of tiles."""
     if kind in MOE_KINDS:
-        yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=288, inter=160, gated=False, bias=True)
-        yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=672, inter=160)
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=288, inter=192, gated=False, bias=True)
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=672, inter=192)
     elif kind == "mm":
         for m in (1, 70):
             yield itfs.mm_fp8, *exact.mm_case(m=m, n=96, k=1664, prepared=True)
@@ -50,7 +50,7 @@ def test_every_tile_tactic_is_exact(kind):
     [
         ("normal", "tile_consumer.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
         ("mm", "tile_consumer.h", "wait(control_.filled[slots.index], slots.phase);", "", "not exact"),
-        ("normal", "tile_epilogue.h", "if (buffers == 1) wait_for_stores<0>();", "", "not exact"),
+        ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
         ("bf16", "tile_scheduler.h", "wait_for_copies();", "", "not exact"),
         ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
@@ -66,5 +66,5 @@ def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
     with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
         plans = [plan.description for kind in KINDS for *_, plan in results(exact_calls(kind), Mainloop.TILE)]
     assert {launch.name for launch in gpu.launches if "tile" in launch.name} == declared_kernels("itfs_tile")
-    for way in ("shares rows", "shares weights", "split 3", "dynamic", "prefetch 4", "stores 4"):
+    for way in ("shares rows", "shares weights", "split 3", "dynamic", "prefetch 4", "stores whole"):
         assert any(way in plan for plan in plans), way

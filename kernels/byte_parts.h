@@ -1,0 +1,34 @@
+// A slot's result as bytes, which halves what a large batch sends to memory and back. Each
+// kPartScaleColumns columns share a power of two, so small integers stay exact. A byte is the value plus 128.
+#pragma once
+#include "numbers.h"
+
+namespace itfs {
+
+constexpr float kByteBias = 0x1p23f + 128;  // a sum with it has the byte for its lowest
+
+// The power of two that brings `largest` to at most 127. It is infinite if `largest` is not finite.
+ITFS_DEVICE float byte_step_for(float largest) {
+  return as_float(greater(as_bits(largest * (1 / 63.5f)) & 0x7f800000, 1u << 23));
+}
+
+ITFS_DEVICE u32 to_bytes(float a, float b, float c, float d, float step) {
+  const float inverse = as_float((254 << 23) - as_bits(step));
+  const auto bits = [&](float value) { return as_bits(value * inverse + kByteBias); };
+  return pick_bytes<0x5410>(pick_bytes<0x40>(bits(a), bits(b)), pick_bytes<0x40>(bits(c), bits(d)));
+}
+
+// Word i of a unit holds columns 2i and 2i + 1 of its first eight, then the same of its second eight.
+ITFS_DEVICE void add_bytes(const Unit& unit, float scale, float (&sums)[2][8]) {
+  const u32 high = as_bits(0x1p23f);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 word = unit.words[i];
+    sums[0][2 * i] += (as_float(pick_bytes<0x7440>(word, high)) - kByteBias) * scale;
+    sums[0][2 * i + 1] += (as_float(pick_bytes<0x7441>(word, high)) - kByteBias) * scale;
+    sums[1][2 * i] += (as_float(pick_bytes<0x7442>(word, high)) - kByteBias) * scale;
+    sums[1][2 * i + 1] += (as_float(pick_bytes<0x7443>(word, high)) - kByteBias) * scale;
+  }
+}
+
+}  // namespace itfs
