@@ -15,10 +15,10 @@ ITFS_STREAM_KERNEL(itfs_stream_24, kGemm, 24, kBlocks)
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
 
 #ifdef ITFS_HOPPER
-ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
-ITFS_TILE_KERNEL(itfs_tile_96, kPlain, 96)
-ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
-ITFS_TILE_KERNEL(itfs_tile_32, kPlain, 32)
+ITFS_TILE_KERNEL(itfs_tile_128, Tiled, tile_gemm<128>)
+ITFS_TILE_KERNEL(itfs_tile_96, Tiled, tile_gemm<96>)
+ITFS_TILE_KERNEL(itfs_tile_64, Tiled, tile_gemm<64>)
+ITFS_TILE_KERNEL(itfs_tile_32, Tiled, tile_gemm<32>)
 #else
 ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
 #endif

@@ -5,7 +5,6 @@
 
 namespace itfs {
 
-ITFS_DEVICE bool in_all_lanes(bool vote) { return __all_sync(~0u, vote); }
 ITFS_DEVICE void publish_to_block() { __threadfence_block(); }
 ITFS_DEVICE int add_global(int* counter, int value) { return atomicAdd(counter, value); }
 
@@ -71,6 +70,11 @@ ITFS_DEVICE u32 address_in_block(int rank, const void* pointer) {
 
 ITFS_DEVICE void init(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
+}
+
+// Must come before a barrier is made again.
+ITFS_DEVICE void invalidate(Barrier& barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 ITFS_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
@@ -223,23 +227,27 @@ template <int kPending> ITFS_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// ---- Signals between kernels
+// ---- Signals between blocks
 
-// Counts the warp in, once all that it has stored can be read. The whole warp calls it.
-ITFS_DEVICE void signal_after_stores(int* counter) {
+// Adds to the counter, once all that the warp has stored can be read. The whole warp calls it.
+ITFS_DEVICE void add_after_stores(u64* counter, u64 value) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
   sync_warp();
   if (threadIdx.x % kLanes == 0)
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+    asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
 }
 
-ITFS_DEVICE bool has_reached(const int* counter, int count) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1]; fence.proxy.async.global;"
-               : "=r"(value)
-               : "l"(counter)
-               : "memory");
-  return value >= count;
+// Also drops what L1 holds, which may be older than what was counted.
+ITFS_DEVICE void wait_to_reach(const u64* counter, u64 count) {
+  for (u32 tries = 0;; ++tries) {
+    u64 value;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+    if (__all_sync(~0u, value >= count)) break;
+#ifdef ITFS_DEBUG_WAITS
+    if (tries > 1 << 21) __trap();
+#endif
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // ---- Registers, which a warpgroup can hand to the others

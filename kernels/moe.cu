@@ -32,12 +32,7 @@ ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(
 
 #ifdef ITFS_HOPPER
 ITFS_KERNEL(itfs_sort_rows, Prepare, kPrepareThreads, 2) { sort_rows(p); }
-ITFS_TILE_KERNEL(itfs_tile_gated, kGated, 128)
-ITFS_TILE_KERNEL(itfs_tile_ungated, kUngated, 128)
-ITFS_TILE_KERNEL(itfs_tile_128, kPlain, 128)
-ITFS_TILE_KERNEL(itfs_tile_64, kPlain, 64)
-ITFS_TILE_KERNEL(itfs_tile_bytes_128, kByteParts, 128)
-ITFS_TILE_KERNEL(itfs_tile_bytes_64, kByteParts, 64)
+ITFS_TILE_KERNEL(itfs_tile_layer, TiledLayer, tile_layer)
 ITFS_KERNEL(itfs_combine_bytes, Combine, kCombineThreads / 2, 6) { combine<true>(p); }
 #else
 // On Hopper the tile kernel multiplies 8-bit operands.

@@ -181,15 +181,20 @@ struct Stream {
 constexpr int kPrepareThreads = 512;
 constexpr int kPrepareColumns = 1024;  // of one row, for each warp
 
+struct TileCounters {
+  int claimed[2];  // up, down
+  u64 rows_done[2];
+};
+
 struct Prepare {
   Routing routing;
-  int route_blocks;     // the first blocks route, the others quantise
-  bool rows_are_pairs;  // smoothing differs by expert, so each pair has its own input row
-  int* offsets;         // [experts + 1]
-  int* source_rows;     // [pairs], by sorted row
-  float* row_weights;   // [pairs], by sorted row
-  int* row_of_pair;     // [pairs]; -1 for a skipped pair
-  int* tile_counters;   // [3], zeroed
+  int route_blocks;             // the first blocks route, the others quantise
+  bool rows_are_pairs;          // smoothing differs by expert, so each pair has its own input row
+  int* offsets;                 // [experts + 1]
+  int* source_rows;             // [pairs], by sorted row
+  float* row_weights;           // [pairs], by sorted row
+  int* row_of_pair;             // [pairs]; -1 for a skipped pair
+  TileCounters* tile_counters;  // zeroed
 
   Input x;
   int k;
@@ -198,6 +203,7 @@ struct Prepare {
   float* out_scales;  // [rows, k / 128]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
   bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
+  bool long_blocks;   // two blocks of 8-bit values share a scale
   const int* live_rows;  // if set, the rows from this one on hold nothing
 };
 

@@ -9,11 +9,15 @@ namespace itfs {
 // The 8-bit dtype that activations are quantised to, where the tensor cores take one.
 constexpr Dtype kNarrow = kWeights == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
-// Eight values that `scale` multiplies, as eight bytes. The lanes of a block of 128 must call it together.
-ITFS_DEVICE ScaledUnit quantize_unit(const Input& x, const float (&values)[8], float scale) {
+// Eight values that `scale` multiplies, as eight bytes. A whole warp calls it.
+ITFS_DEVICE ScaledUnit quantize_unit(const Input& x, const float (&values)[8], float scale,
+                                     bool long_blocks) {
   // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
   constexpr bool kHalves = kWeights == kFp8 && kNarrow == kFp8fnuz;
-  float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest_in_block(values));
+  float largest = largest_in_block(values);
+  if (kWeights == kInt8 && long_blocks)
+    largest = max_or_nan(largest, as_float(read_xor_lane(as_bits(largest), kBlockUnits)));
+  float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest);
   if (kHalves) block_scale *= 2;
   const float inverse = fast_reciprocal(block_scale);
   ScaledUnit result = {{}, block_scale * scale};
@@ -63,7 +67,7 @@ ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, in
     float values[8];
     const float scale = decode_unit(x, raw[i], smooth_index, values);
     if constexpr (kQuantized) {
-      store_quantized(p, row, column, quantize_unit(x, values, scale));
+      store_quantized(p, row, column, quantize_unit(x, values, scale, p.long_blocks));
     } else if (column < p.k) {
       reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
     }

@@ -36,8 +36,7 @@ ITFS_DEVICE void find_offsets(const Prepare& p, RouteShared& shared) {
     if (block_x() == 0 && expert < p.routing.experts) p.offsets[expert + 1] = end;
     rows = read_lane(end, kLanes - 1);
   }
-  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = 0;
-  if (block_x() == 0 && lane_index() < 3) p.tile_counters[lane_index()] = 0;
+  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = 0, *p.tile_counters = {};
 }
 
 // `share` is how many pairs each block places.

@@ -6,15 +6,18 @@
 namespace itfs {
 
 // A unit of input as the tile kernel multiplies it. 8-bit values fill half of it.
-ITFS_DEVICE ScaledUnit to_operand(const Input& x, const ScaledUnit& raw, int smooth_index) {
+ITFS_DEVICE ScaledUnit to_operand(const Prepare& p, const ScaledUnit& raw, int smooth_index) {
+  const Input& x = p.x;
   if (x.dtype == (kQuantized ? kNarrow : kWeights) && !x.smooth.data) return raw;
   float values[8];
   const float scale = decode_unit(x, raw, smooth_index, values);
-  return kQuantized ? quantize_unit(x, values, scale) : ScaledUnit{pack_unit(kWeights, values)};
+  return kQuantized ? quantize_unit(x, values, scale, p.long_blocks)
+                    : ScaledUnit{pack_unit(kWeights, values)};
 }
 
 // One warp copies kPrepareColumns of a token, from column `first`, for each of its slots.
-ITFS_DEVICE void copy_to_slots(const Prepare& p, const Input& x, int token, int first) {
+ITFS_DEVICE void copy_to_slots(const Prepare& p, int token, int first) {
+  const Input& x = p.x;
   constexpr int kUnits = kPrepareColumns / 8 / kLanes;
   const Routing& routing = p.routing;
   const int pitch = scale_pitch(routing.tokens * routing.topk), first_pair = token * routing.topk;
@@ -32,7 +35,7 @@ ITFS_DEVICE void copy_to_slots(const Prepare& p, const Input& x, int token, int 
           x.smooth.data ? local_expert(routing, expert_of_pair(routing, first_pair + slot)) : 0;
 #pragma unroll
       for (int i = 0; i < kUnits; ++i)
-        ready[i] = to_operand(x, raw[i], expert * p.k + lesser(first + i * kLanes * 8, p.k - 8));
+        ready[i] = to_operand(p, raw[i], expert * p.k + lesser(first + i * kLanes * 8, p.k - 8));
     }
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
@@ -63,7 +66,7 @@ ITFS_DEVICE void sort_rows(const Prepare& p) {
   sync_block();
 #pragma unroll 1
   for (int i = warp_index(); i < tokens * stretches; i += kPrepareThreads / kLanes)
-    copy_to_slots(p, x, first + i / stretches, i % stretches * kPrepareColumns + lane_index() * 8);
+    copy_to_slots(p, first + i / stretches, i % stretches * kPrepareColumns + lane_index() * 8);
 }
 
 }  // namespace itfs

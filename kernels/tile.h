@@ -11,18 +11,22 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
   static_assert(kTileMaxStages <= kTileThreads / kLanes);
   TileControl& control = block.control;
   const int copy_warps = block.threads_copy() * kCopyThreads / kLanes, slot = warp - kConsumerWarps;
+  const auto make = [](Barrier& barrier, int arrivals) {
+    if (Block::kIsDown) invalidate(barrier);  // up has used it
+    init(barrier, arrivals);
+  };
   if (warp < kTileMaxStages) {
-    init(control.full[warp], 1 + copy_warps * kLanes);
-    init(control.empty[warp], 4 * Block::kConsumers << (block.p.pairing != kAlone));
+    make(control.full[warp], 1 + copy_warps * kLanes);
+    make(control.empty[warp], 4 * Block::kConsumers << (block.pairing() != kAlone));
   }
   if (slot < 0) {
-    init(control.summed[warp], 1);
+    if (kIsGemm) make(control.summed[warp], 1);
   } else if (slot < kTileSlots) {
-    init(control.placed[slot], kLanes);
-    init(control.filled[slot], kLanes);
-    init(control.freed[slot], 4 * Block::kConsumers + 1 + copy_warps);
+    make(control.placed[slot], kLanes);
+    make(control.filled[slot], kLanes);
+    make(control.freed[slot], 4 * Block::kConsumers + 1 + copy_warps);
   } else {
-    init(control.wants_tile, 1);
+    make(control.wants_tile, 1);
   }
   publish_barriers();
 }
@@ -42,35 +46,92 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (block.cluster_size() > 1) arrive_in_cluster();
   sync_block();
   // A split tile meets the other blocks only at its end, and waits for them there.
-  if (block.p.pairing != kAlone) wait_for_cluster();
+  if (block.pairing() != kAlone) wait_for_cluster();
 }
 
-template <Ending kEnding, int kWidth> ITFS_DEVICE void tile(const Tiled& p) {
+// The producers hand most of their registers to the consumers. Copying scales takes some more.
+constexpr int kProducerWarps = 4, kProducerRegisters = kQuantized ? 56 : 40;
+constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+
+template <class Block> ITFS_DEVICE void produce(const Block& block, int warp) {
+  if (warp == 0) {
+    schedule(block);
+  } else if (warp == 1) {
+    drive_copy_engine(block);
+  } else if (block.threads_copy()) {
+    copy_by_threads(block);
+  }
+}
+
+template <class Block> ITFS_DEVICE void consume(const Block& block, int warp, RowTally& tally) {
+  if (warp < kProducerWarps + 4 * Block::kConsumers)
+    TileConsumer<Block>(block, warp - kProducerWarps).run(tally);
+}
+
+template <int kWidth> ITFS_DEVICE void tile_gemm(const Tiled& p) {
   ITFS_DYNAMIC_SHARED(TileControl, control);
-  const TileBlock<kEnding, kWidth> block{p, control[0]};
+  const TileBlock<kPlain, kWidth> block{p, control[0]};
   const int warp = warp_index();
   set_up(block, warp);
-  if (warp < 4) {
-    shrink_registers<56>();
-    if (warp == 0) {
-      schedule(block);
-    } else if (warp == 1) {
-      drive_copy_engine(block);
-    } else if (block.threads_copy()) {
-      copy_by_threads(block);
-    }
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    produce(block, warp);
   } else {
-    grow_registers<224>();
-    if (warp < 4 + 4 * block.kConsumers) TileConsumer<decltype(block)>(block, warp - 4).run();
+    grow_registers<kConsumerRegisters>();
+    RowTally unused;
+    consume(block, warp, unused);
   }
   // The other block of a pair may still signal this one's barriers.
   if (p.pairing != kAlone) sync_cluster();
 }
 
+template <bool kProduces, Ending kEnding, int kWidth>
+ITFS_DEVICE void run_matmul(const Tiled& p, int warp, RowTally& tally) {
+  ITFS_DYNAMIC_SHARED(TileControl, control);
+  if constexpr (kQuantized || kEnding != kByteParts) {
+    const TileBlock<kEnding, kWidth> block{p, control[0]};
+    set_up(block, warp);
+    if constexpr (kProduces) {
+      produce(block, warp);
+    } else {
+      if (!is_up(kEnding)) tally.tell(p);  // only now, so that the producers need not wait for it
+      consume(block, warp, tally);
+    }
+  }
+}
+
+template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer& p, int warp) {
+  RowTally tally;
+  p.up.mm.gated ? run_matmul<kProduces, kGated, 128>(p.up, warp, tally)
+                : run_matmul<kProduces, kUngated, 128>(p.up, warp, tally);
+  // Down lays out shared memory afresh.
+  publish_shared_writes();
+  sync_block();
+  if (p.down_ending == kPlain) {
+    p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, tally)
+                        : run_matmul<kProduces, kPlain, 64>(p.down, warp, tally);
+  } else {
+    p.down_width == 128 ? run_matmul<kProduces, kByteParts, 128>(p.down, warp, tally)
+                        : run_matmul<kProduces, kByteParts, 64>(p.down, warp, tally);
+  }
+}
+
+// One launch for both matmuls saves the host's time.
+template <class Layer> ITFS_DEVICE void tile_layer(const Layer& p) {
+  const int warp = warp_index();
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    run_matmuls<true>(p, warp);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    run_matmuls<false>(p, warp);
+  }
+}
+
 }  // namespace itfs
 
-// Empty for weights that wgmma can't take, or that never have this ending; the launcher never starts it then.
-#define ITFS_TILE_KERNEL(name, ending, width)                                               \
-  ITFS_KERNEL(name, Tiled, kTileThreads, 1) {                                               \
-    if constexpr (kHasTile && (kQuantized || ending != kByteParts)) tile<ending, width>(p); \
+// Empty for weights that wgmma can't take; the launcher never starts it then.
+#define ITFS_TILE_KERNEL(name, Params, body)   \
+  ITFS_KERNEL(name, Params, kTileThreads, 1) { \
+    if constexpr (kHasTile) body(p);           \
   }

@@ -41,9 +41,10 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
   ITFS_DEVICE int n() const { return p.mm.n; }
   ITFS_DEVICE int k_bytes() const { return p.mm.k * (bits_of(kOperand) / 8); }
 #endif
+  ITFS_DEVICE Pairing pairing() const { return kIsGemm ? p.pairing : kAlone; }
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
   ITFS_DEVICE bool has_only_tile() const { return kIsGemm && p.only_tile; }
-  ITFS_DEVICE int cluster_size() const { return p.pairing == kAlone ? split() : 2; }
+  ITFS_DEVICE int cluster_size() const { return pairing() == kAlone ? split() : 2; }
   ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
   ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }
   ITFS_DEVICE int end_step() const {

@@ -26,6 +26,24 @@ ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
   return unit;
 }
 
+// Tells down which rows of up a warp has stored. Telling is slow, so it waits for the last tile of a kind.
+class RowTally {
+ public:
+  // Called as a tile starts.
+  ITFS_DEVICE void count(const Tiled& p, int group, int rows) {
+    if (group >= p.early_groups && rows_ > 0) tell(p);
+    rows_ += group < p.early_groups ? rows : -rows;
+  }
+
+  ITFS_DEVICE void tell(const Tiled& p) {
+    if (rows_) add_after_stores(p.rows_done + (rows_ < 0), rows_ < 0 ? -rows_ : rows_);
+    rows_ = 0;
+  }
+
+ private:
+  int rows_ = 0;  // negative for the later groups, which saves a register
+};
+
 template <class Block> class TileConsumer {
   static constexpr int kWidth = Block::kOwnWidth, kSums = kWidth / 2;
   // Of the weights, in a step. Those of a GEMM hold for 128 rows.
@@ -37,34 +55,35 @@ template <class Block> class TileConsumer {
   ITFS_DEVICE TileConsumer(const Block& block, int warp)
       : block_(block), control_(block.control), warp_(warp) {
     // Paired blocks fill each other's stages, so a lane for each tells it when a stage is free.
-    const bool paired = block.p.pairing != kAlone;
+    const bool paired = block.pairing() != kAlone;
     releases_ = read_lane(lane_index() <= paired, lane_index());
     empty_ = address_in_block(paired ? lane_index() % 2 : cluster_rank(), control_.empty);
   }
 
-  ITFS_DEVICE void run() {
+  ITFS_DEVICE void run(RowTally& tally) {
     TileEpilogue<Block> epilogue(block_, warp_);
-    bool signalled = block_.p.early_groups == 0;
     for (Ring slots;; slots.advance(kTileSlots)) {
       wait(control_.placed[slots.index], slots.phase);
       const Slot& slot = control_.slots[slots.index];
       const int group = read_lane(slot.tile.group, 0);
-      if (Block::kIsUp && !signalled && u32(group) >= u32(block_.p.early_groups)) {
-        signal_after_stores(block_.p.past_early);
-        signalled = true;
-      }
-      if (group < 0) break;
       const int rows = read_lane(slot.tile.rows, 0);
+      if (group < 0) break;
+      if (Block::kIsUp) tally.count(block_.p, group, rows);
       const int blocks =
           lesser(ceil_div(rows, kTileBlockRows) - Block::first_block_of(warp_), int(kMostBlocks));
       if (block_.has_scale_table()) wait(control_.filled[slots.index], slots.phase);
       if (kQuantized) find_scales(slot);
 
       Sums sums = {};
-      if (kMostBlocks > 2 && blocks == 3) multiply<kMostBlocks>(sums);
-      if (kMostBlocks > 1 && blocks == 2) multiply<lesser(2, int(kMostBlocks))>(sums);
-      if (blocks == 1) multiply<1>(sums);
-      if (blocks <= 0 && !kWidensWeights) multiply<0>(sums);
+      if (kMostBlocks > 2 && blocks == 3) {
+        multiply<kMostBlocks>(sums);
+      } else if (kMostBlocks > 1 && blocks == 2) {
+        multiply<lesser(2, int(kMostBlocks))>(sums);
+      } else if (!kIsGemm || blocks == 1) {
+        multiply<1>(sums);
+      } else {
+        multiply<0>(sums);
+      }
 
       const int own_blocks =
           greater(lesser(ceil_div(rows - Block::first_row_of(warp_), kTileBlockRows), blocks), 0);
@@ -81,8 +100,16 @@ template <class Block> class TileConsumer {
   template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
     if constexpr (kQuantized && !kWidensWeights && kBlocks > 0 && kWidth < 128) {
       multiply_8_bit_by_twos<kBlocks>(sums);
+    } else if constexpr (kWeights == kInt8 && Block::kIsUp) {
+      const int doubles = block_.p.sums_two_steps ? steps_ / 2 : 0;
+      multiply_int8_by_two_steps<kBlocks>(sums, doubles);
+      multiply_8_bit<kBlocks, 1>(sums, steps_ - 2 * doubles);
+    } else if constexpr (kQuantized && !kWidensWeights && kBlocks == kMostBlocks) {
+      // Apart, the first step needs no zeros to add to.
+      multiply_8_bit<kBlocks, 1>(sums, 1);
+      multiply_8_bit<kBlocks, 4>(sums, steps_ - 1);
     } else if constexpr (kQuantized) {
-      multiply_8_bit<kBlocks>(sums, steps_);
+      multiply_8_bit<kBlocks, 1>(sums, steps_);
     } else {
       multiply_16_bit<kBlocks>(sums);
     }
@@ -92,17 +119,20 @@ template <class Block> class TileConsumer {
   // worth more than a queue of multiplies.
   template <int kBlocks> ITFS_DEVICE void multiply_16_bit(Sums& sums) {
     bool is_full = false;
-    for (int left = steps_; left > 0; --left) {
+    const auto step = [&](bool add) {
       const int stage = stages_.index;
       if (!is_full) wait(control_.full[stage], stages_.phase);
       begin_multiplies();
 #pragma unroll
-      for (int b = 0; b < kBlocks; ++b) start_step(sums[b], b, true);
+      for (int b = 0; b < kBlocks; ++b) start_step(sums[b], b, add, stage_);
       commit_multiplies();
       is_full = next_stage_is_full();
       wait_for_multiplies<0>();
       release(stage);
-    }
+    };
+    step(false);
+#pragma unroll 1
+    for (int left = steps_ - 1; left > 0; --left) step(true);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) pin(sums[b]);
   }
@@ -110,11 +140,11 @@ template <class Block> class TileConsumer {
   // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
   // and added in FP32. Meanwhile the other warpgroup has the tensor core, so all else that a step
   // needs is done while its own multiplies run.
-  template <int kBlocks> ITFS_DEVICE void multiply_8_bit(Sums& sums, int steps) {
+  template <int kBlocks, int kUnrolled> ITFS_DEVICE void multiply_8_bit(Sums& sums, int steps) {
     typename PartOf<kOperand>::Type parts[kSums];
     bool is_full = false;
     if (kWidensWeights) widen_next(stages_);
-#pragma unroll(kBlocks == kMostBlocks && kWidth >= 128 && !kWidensWeights ? 4 : 1)
+#pragma unroll(kUnrolled)
     for (int left = steps; left > 0; --left) {
       const int stage = stages_.index;
       if constexpr (kWidensWeights) {
@@ -127,13 +157,44 @@ template <class Block> class TileConsumer {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
         begin_multiplies();
-        start_step(parts, b, false);
+        start_step(parts, b, false, stage_);
         commit_multiplies();
         if (b == 0) factors = read_factors<kBlocks>(stage);
         if (b == kBlocks - 1) is_full = next_stage_is_full();
         if (kWidensWeights && b == kBlocks - 1 && left > 1) widen_next(stages_);
         wait_for_multiplies<0>();
         if (b == kBlocks - 1) release(stage);
+        promote(sums[b], parts, factors, b);
+      }
+    }
+  }
+
+  // Integer sums lose nothing, and converting them takes longer than the other warpgroup's multiplies.
+  template <int kBlocks> ITFS_DEVICE void multiply_int8_by_two_steps(Sums& sums, int doubles) {
+    int parts[kSums];
+#pragma unroll 1
+    for (; doubles > 0; --doubles) {
+      int stages[2];
+      u32 addresses[2];
+      Factors factors;
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (b == 0) {
+            wait(control_.full[stages_.index], stages_.phase);
+            stages[i] = stages_.index, addresses[i] = stage_;
+            next_stage();
+          }
+          begin_multiplies();
+          start_step(parts, b, i > 0, addresses[i]);
+          commit_multiplies();
+        }
+        if (b == 0) factors = read_factors<kBlocks>(stages[0]);
+        wait_for_multiplies<1>();
+        if (b == kBlocks - 1) release(stages[0]);
+        wait_for_multiplies<0>();
+        if (b == kBlocks - 1) release(stages[1]);
         promote(sums[b], parts, factors, b);
       }
     }
@@ -152,7 +213,7 @@ template <class Block> class TileConsumer {
         stages[i] = stages_.index;
         if (b == 0 && !is_full) wait(control_.full[stages[i]], stages_.phase);
         begin_multiplies();
-        start_step(parts[i], b, false);
+        start_step(parts[i], b, false, stage_);
         commit_multiplies();
         factors[i] = b == 0 ? read_factors<kBlocks>(stages[i]) : factors[0];
         if (b == kBlocks - 1) is_full = next_stage_is_full();
@@ -164,7 +225,7 @@ template <class Block> class TileConsumer {
       release(stages[1]);
       promote(sums[kBlocks - 1], parts[1], factors[1], kBlocks - 1);
     }
-    if (kBlocks == 1) multiply_8_bit<1>(sums, steps_ % 2);
+    if (kBlocks == 1) multiply_8_bit<1, 1>(sums, steps_ % 2);
   }
 
   // Widens this warpgroup's int4 weights of a stage, into the buffer that is not being multiplied.
@@ -239,10 +300,11 @@ template <class Block> class TileConsumer {
     stage_ = stages_.index ? stage_ + stage_bytes(Block::kWidth, block_.p.blocks) / 16 : first_stage_;
   }
 
-  template <class Sum> ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add) const {
+  template <class Sum>
+  ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add, u32 stage) const {
     const u32 w = kWidensWeights ? operand_address(block_.widened(warp_ / 4, widened_))
-                                 : stage_ + Block::share_of(warp_) * (kWidth * kTileStepBytes / 16);
-    const u32 x = stage_ + Block::kWeightBytes / 16 +
+                                 : stage + Block::share_of(warp_) * (kWidth * kTileStepBytes / 16);
+    const u32 x = stage + Block::kWeightBytes / 16 +
                   (Block::first_block_of(warp_) + row_block) * (kTileBlockBytes / 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -223,7 +223,8 @@ template <class Block> class TileEpilogue {
   ITFS_DEVICE void store_by_hand(const u8* buffer, Box box, u32 live_rows) const {
     constexpr int kUnits = kPassBytes / 16;
     const Matmul& mm = block_.p.mm;
-    const int lane = lane_index(), byte = box.byte + lane % kUnits * 16;
+    // Hidden, or all that follows from the lane would be kept in registers through the mainloop.
+    const int lane = opaque(u32(thread_index())) % kLanes, byte = box.byte + lane % kUnits * 16;
     u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
     if (byte >= block_.n() * kElementBytes) live_rows = 0;
 #pragma unroll

@@ -29,8 +29,8 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   const int first = block.first_step(), end = lesser(first + block.p.prefetch_steps, block.end_step());
   const int columns = ceil_div(block.n(), Block::kTileColumns);
   const Tile tile = kIsGemm ? only_tile(block) : Tile{block_x() / columns, 0, 0, 0, block_x() % columns};
-  const int box_rows = weight_box_rows(Block::kEnding, Block::kWidth, block.p.pairing);
-  const int own = kIsGemm && block.p.pairing == kShareWeights ? cluster_rank() * box_rows : 0;
+  const int box_rows = weight_box_rows(Block::kEnding, Block::kWidth, block.pairing());
+  const int own = block.pairing() == kShareWeights ? cluster_rank() * box_rows : 0;
 #pragma unroll 1
   for (int step = first; step < end; ++step) {
 #pragma unroll 1
@@ -56,7 +56,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const float* scales =
       static_cast<const float*>(p.mm.x.scales.values.data) +
       scale_index(p.mm.x.scales, tile.batch, tile.first_row - skew, block.first_step() * kScaleBlock);
-  const int claim_step = !kIsGemm && p.counter ? greater(end - kClaimAhead, 0) : -1;
+  const int claim_step = greater(end - kClaimAhead, 0);
   const bool is_first = lane_index() == 0;
   const u64 weight_policy = cache_policy(tile.shared || !p.read_once), row_policy = cache_policy(true);
   if (block.has_only_tile()) wait_for_previous_kernel();
@@ -64,8 +64,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   for (int step = block.first_step(); step < end; ++step, stages.advance(p.stages)) {
     Barrier& full = control.full[stages.index];
     const u32 stage = shared_address(block.stage(stages.index));
-    if (!kIsGemm && kPairing == kAlone)
-      arrive_at(step == claim_step && is_first, shared_address(&control.wants_tile));
+    if (!kIsGemm) arrive_at(step == claim_step && is_first, shared_address(&control.wants_tile));
     wait(control.empty[stages.index], stages.phase ^ 1);
     if (kQuantized && scale_bytes && is_elected())
       load_bytes(control.scales[stages.index].x, scales, scale_bytes, full);
@@ -109,9 +108,9 @@ template <class Block> ITFS_DEVICE void drive_copy_engine(const Block& block) {
     if (tile.group < 0) return;
     arrive_at(lane_index() == 0, shared_address(block.control.freed + slots.index));
     sync_warp();
-    if (Block::kIsUp || block.p.pairing == kAlone) {
+    if (block.pairing() == kAlone) {
       load_tile<kAlone>(block, tile, stages);
-    } else if (block.p.pairing == kShareWeights) {
+    } else if (block.pairing() == kShareWeights) {
       load_tile<kShareWeights>(block, tile, stages);
     } else {
       load_tile<kShareRows>(block, tile, stages);

@@ -35,24 +35,31 @@ struct alignas(64) TensorMap {
 struct Tiled {
   TensorMap maps[3];  // over [groups][rows][bytes]
   Matmul mm;
-  int* counter;  // hands out tiles; if null, they are dealt in turn
+  int* claimed;  // hands out a MoE layer's tiles; a GEMM's are dealt in turn
   int blocks;    // of rows, in a full tile
   int stages;
   bool stores_whole;  // the store buffers hold a whole tile
   int split;          // blocks of a cluster that divide K; then a cluster has one tile
   int part_steps;     // of each of those blocks
   Pairing pairing;
-  int x_box_rows;      // of one copy: fewer than a block's when x has fewer
-  bool read_once;      // weights that no other tile shares are the first to leave L2
-  bool bulk_scales;    // x's scales come by the copy engine, and the weights' wait in the slot
-  bool only_tile;      // a GEMM so short that each cluster has just one tile
-  int row_tile_shift;  // of such a GEMM: 1 if it has two tiles in each column
-  int prefetch_steps;  // of the weights of such a GEMM or of an up projection, sent to L2 before anything
-                       // else is done
-  // The down projection starts on the groups before `early_groups` while the up projection ends.
-  // Each of up's consumer warps counts itself in `past_early` once it is done with those groups.
-  int* past_early;
-  int early_groups, early_arrivals;
+  int x_box_rows;       // of one copy: fewer than a block's when x has fewer
+  bool read_once;       // weights that no other tile shares are the first to leave L2
+  bool bulk_scales;     // x's scales come by the copy engine, and the weights' wait in the slot
+  bool only_tile;       // a GEMM so short that each cluster has just one tile
+  int row_tile_shift;   // of such a GEMM: 1 if it has two tiles in each column
+  int prefetch_steps;   // of the weights, sent to L2 before anything else is done
+  bool sums_two_steps;  // int8 whose scales hold for two steps, so that half the sums need no conversion
+  // Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer
+  // warps adds the rows of its tiles to `rows_done`: [0] for those groups, [1] for the others.
+  u64* rows_done;
+  int early_groups, counts_per_row;
+};
+
+// Both matmuls of a MoE layer, in one launch.
+struct TiledLayer {
+  Tiled up, down;
+  Ending down_ending;
+  int down_width;
 };
 
 // A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.

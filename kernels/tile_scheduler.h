@@ -7,8 +7,8 @@
 namespace itfs {
 
 template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, Tile& tile) {
-  if (block.p.pairing == kShareRows) tile.column = 2 * tile.column + cluster_rank();
-  if (block.p.pairing != kShareWeights) return;
+  if (block.pairing() == kShareRows) tile.column = 2 * tile.column + cluster_rank();
+  if (block.pairing() != kShareWeights) return;
   const int half = ceil_div(tile.rows, 2 * kTileBlockRows) * kTileBlockRows;
   tile.first_row += cluster_rank() * half;
   tile.rows = cluster_rank() ? greater(tile.rows - half, 0) : lesser(tile.rows, half);
@@ -83,16 +83,14 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   wait_for_copies();
 }
 
-// The down projection reads the up projection's rows. It need not wait for that kernel to end,
-// if they are among the first. Returns the groups that are now known to be ready.
-ITFS_DEVICE int wait_for_rows(const Tiled& p, const Tile& tile) {
-  if (tile.group >= 0 && tile.group < p.early_groups &&
-      in_all_lanes(has_reached(p.past_early, p.early_arrivals))) {
-    return p.early_groups;
-  }
-  wait_for_previous_kernel();
-  // Acquiring drops what L1 may hold of later rows' scales, from beside those of the early ones.
-  has_reached(p.past_early, 0);
+// Down reads up's rows, and may write over the input of any before them. Returns how many groups are
+// then known to be done.
+ITFS_DEVICE int wait_for_up(const Tiled& p, int group) {
+  const int* offsets = static_cast<const int*>(p.mm.groups.selector.data);
+  const u64 early_rows = offsets[p.early_groups], rows = offsets[p.mm.groups.count];
+  wait_to_reach(p.rows_done, early_rows * p.counts_per_row);
+  if (group < p.early_groups) return p.early_groups;
+  wait_to_reach(p.rows_done + 1, (rows - early_rows) * p.counts_per_row);
   return kMaxExperts;
 }
 
@@ -102,15 +100,23 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const Tiled& p = block.p;
   TileControl& control = block.control;
   const int lane = lane_index(), clusters = cluster_count();
-  const int column_tiles = ceil_div(block.n(), Block::kTileColumns << (p.pairing == kShareRows));
-  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (p.pairing == kShareWeights), column_tiles);
+  const int column_tiles = ceil_div(block.n(), Block::kTileColumns << (block.pairing() == kShareRows));
+  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (block.pairing() == kShareWeights),
+                    column_tiles);
   int index = cluster_index(), ready_groups = 0;
   if (!Block::kIsDown && !block.has_only_tile()) wait_for_previous_kernel();
   let_next_kernel_start();
 
+  Tile tile;
+  // Down waits for tiles of up, so only a block that runs may have one: all of them are claimed.
+  const auto claim = [&] { return lane == 0 ? add_global(p.claimed, 1) : 0; };
+  if (!kIsGemm) {
+    const int claimed = claim();
+    cursor.seek(0, tile);  // fetches the first groups meanwhile
+    index = read_lane(claimed, 0);
+  }
   Ring ring;
   for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
-    Tile tile;
     bool found = ring.index == 0;
     if (block.has_only_tile()) {
       tile = only_tile(block);
@@ -119,7 +125,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
       if (found) take_share_of_pair(block, tile);
     }
     if (!found) tile.group = -1, tile.rows = 0;
-    if (Block::kIsDown && u32(tile.group) >= u32(ready_groups)) ready_groups = wait_for_rows(p, tile);
+    if (Block::kIsDown && tile.group >= ready_groups) ready_groups = wait_for_up(p, tile.group);
 
     int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
 #pragma unroll
@@ -135,10 +141,10 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     fill_slot(block, tile, slot);
     arrive(control.filled[ring.index]);
 
-    if (!kIsGemm && p.counter) {
+    if (!kIsGemm) {
       // Claimed late, so that the last tiles go to the blocks that are really free.
       wait(control.wants_tile, phase);
-      index = clusters + read_lane(lane == 0 ? add_global(p.counter, 1) : 0, 0);
+      index = read_lane(claim(), 0);
     } else {
       index += clusters;
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include "staged_plan.h"
 #include "stream_plan.h"
-#include "tile_plan.h"
+#include "tile_launch.h"
 
 namespace itfs {
 
@@ -90,8 +90,7 @@ inline int run(const itfs_gemm_args& a) {
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream, false);
   if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged, false);
-  TileLinks none = {};
-  return launch_tile(gpu, plan.mm, plan.tile, none);
+  return launch_tile_gemm(gpu, plan.mm, plan.tile);
 }
 
 }  // namespace itfs

@@ -3,7 +3,7 @@
 #include "moe_layer.h"
 #include "staged_plan.h"
 #include "stream_plan.h"
-#include "tile_plan.h"
+#include "tile_launch.h"
 
 namespace itfs {
 
@@ -44,7 +44,7 @@ inline bool prefers_sorted_input(const Matmul& up, Load load) {
 // Results that L2 can't hold go to memory and back, which for narrow experts takes longer than reading
 // their weights. As bytes they gain an error that is small beside that of 8-bit activations.
 inline bool prefers_byte_parts(const Matmul& down, Load load) {
-  return i64(load.groups) * load.rows * down.n * 2 > 32 << 20 && down.k <= 4096;
+  return i64(load.groups) * load.rows * down.n * 2 > 24 << 20 && down.k <= 4096;
 }
 
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
@@ -153,7 +153,7 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Matmul &up = layer.up, &down = layer.down;
   const Scratch& s = layer.scratch;
   Prepare prepare = sort_pairs(layer);
-  TileLinks links = {s.tile_counters, a.experts / 2};
+  prepare.long_blocks = kWeights == kInt8 && !up.block_scales.values.data && !up.x.scales.column_stride;
   if (!plan.sorts_input && up.x.dtype != kOperand) rewrite_input(prepare, up, kOperand, s.input);
   if (kQuantized) {
     up.out_dtype = kOperand, up.out_stride = up.n;
@@ -165,8 +165,7 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
               {{up.out_scales, kFp32}, 0, 1, scale_pitch(up.groups.rows), 0, kScaleShift}};
   }
   ITFS_TRY(plan.sorts_input ? launch_sort_rows(gpu, prepare, up, s) : launch_prepare(gpu, prepare));
-  ITFS_TRY(launch_tile(gpu, up, plan.tile[0], links));
-  ITFS_TRY(launch_tile(gpu, down, plan.tile[1], links));
+  ITFS_TRY(launch_tile_layer(gpu, up, down, plan.tile, s.tile_counters, prepare.long_blocks));
   return launch_combine(gpu, a, layer, s.row_of_pair);
 }
 

@@ -9,7 +9,8 @@ struct Scratch {
   u8* parts;  // each pair's result, [pairs, hidden]; before that, a rewritten input
   u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
   u8* input;  // each token's quantised input and its scales, for the tile mainloop
-  int *offsets, *tile_counters, *source_rows, *row_of_pair;
+  TileCounters* tile_counters;
+  int *offsets, *source_rows, *row_of_pair;
   float* row_weights;
   float* row_scales;  // of an input that has a row for each pair
   i64 bytes;
@@ -30,7 +31,7 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.input,
        kQuantized && kIsHopper ? a.tokens * (a.hidden + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
   take(s.offsets, a.experts + 1);
-  take(s.tile_counters, 3);
+  take(s.tile_counters, 1);
   take(s.source_rows, pairs);
   take(s.row_of_pair, pairs);
   take(s.row_weights, pairs);

@@ -1,4 +1,4 @@
-// Plans and launches Hopper's tile kernel.
+// Plans Hopper's tile kernel.
 #pragma once
 #include "knobs.h"
 #include "tile_params.h"
@@ -12,13 +12,7 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, prefetch_steps;
-  bool stores_whole, dynamic, only_tile, read_once, fetch_256;
-};
-
-// What ties a MoE layer's two launches together.
-struct TileLinks {
-  int* counters;  // up's tiles, down's tiles, and Tiled::past_early
-  int early_groups, early_arrivals;
+  bool stores_whole, only_tile, read_once, fetch_256;
 };
 
 inline Ending ending_of(const Matmul& mm) {
@@ -111,6 +105,8 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
     splits[i] = best_split(kWidths[i], cycles[i]);
     if (cycles[i] < cycles[best]) best = i;
   }
+  // While memory sets the pace, narrow tiles only shorten the last wave, unless their ends are most of them.
+  if (widths == 2 && load.rows > 16 && load.rows <= 128 && steps_of(mm) > 4) best = 1;
   if (widths > 1) best = knobs.choose(best, widths);
   plan.width = kWidths[best];
   plan.split = is_gemm ? 1 + knobs.choose(splits[best] - 1, 8) : 1;
@@ -139,6 +135,8 @@ inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors
 inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
   const int tile_rows = plan.blocks * kTileBlockRows;
   if (plan.split > 1 || load.rows <= greater(tile_rows, 128) || processors < 2) return kAlone;
+  // Over a long K, a fourth stage does as much, and the blocks need not keep in step.
+  if (load.rows > 1024 && steps_of(mm) > 32 && mm.groups.layout == kBatched) return kAlone;
   const bool pairs_fill =
       load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
   return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
@@ -149,23 +147,20 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   plan = {ending_of(mm)};
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
-  if (!is_up(plan.ending))
-    plan.pairing = Pairing(knobs.choose(is_gemm ? preferred_pairing(mm, load, processors, plan) : kAlone, 3));
-  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2 && !kWidensWeights),
-               "this tile can't be paired");
+  if (is_gemm) plan.pairing = Pairing(knobs.choose(preferred_pairing(mm, load, processors, plan), 3));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
                "contiguous tiles can't share weights");
-  plan.dynamic = !is_gemm && plan.pairing == kAlone;
 
   // Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
   // Memory likes long reads, but they cost L2 time that many rows can't spare.
   const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
-  const bool reads_long = !is_gemm && (is_light || load.rows <= (!kQuantized          ? 128
-                                                                 : is_up(plan.ending) ? 96
-                                                                                      : 0));
-  const bool floods =
-      !is_gemm && ((!is_up(plan.ending) && 8 * load.rows > k_bytes) || (!kQuantized && !is_light));
+  const int most_rows = !kQuantized ? 128 : is_up(plan.ending) ? 96 : 64;
+  const bool reads_long =
+      is_gemm ? load.rows > 1024 && steps_of(mm) <= 16 : is_light || load.rows <= most_rows;
+  const bool floods = !is_gemm && ((!is_up(plan.ending) && 8 * load.rows > k_bytes) ||
+                                   (!kQuantized && !is_light && load.rows > 64));
   const int cache = knobs.choose(!floods + 2 * reads_long, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
@@ -183,7 +178,7 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   if (plan.only_tile) {
     // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
     plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 32 ? 4 : 8, {3, 4, 6, 8, 10}));
-    plan.prefetch_steps = knobs.choose_among(4, {0, 2, 4, 8, 16});
+    plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : 4, {0, 2, 4, 8, 16});
   } else if (!is_gemm) {
     plan.stages = lesser(plan.stages, knobs.choose_among(4, {3, 4, 6}));
     if (is_up(plan.ending))
@@ -194,107 +189,10 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
 
 inline int describe(const TilePlan& plan, char* text, int size) {
   const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
-  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s%s)",
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s)",
                   plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
                   plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
-                  plan.stores_whole ? ", stores whole" : "", plan.dynamic ? ", dynamic" : "",
-                  plan.ending == kByteParts ? ", bytes" : "");
+                  plan.stores_whole ? ", stores whole" : "", plan.ending == kByteParts ? ", bytes" : "");
 }
-
-#ifdef ITFS_CUDA
-// A tensor of [groups][rows][bytes], copied in swizzled boxes.
-struct Extent {
-  const void* data;
-  i64 bytes, rows, groups, stride, group_stride;
-};
-
-inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int box_groups,
-                  bool fetch_256) {
-  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
-  // The stride of an axis of one is never used, but must still look valid.
-  const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
-  const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(tensor.groups)};
-  const u64 strides[] = {stride, tensor.groups > 1 ? u64(tensor.group_stride) : stride};
-  const u32 box[] = {u32(box_bytes), u32(box_rows), u32(box_groups)}, steps[] = {1, 1, 1};
-  ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 3, tensor.data, sizes, strides, box, steps, 0,
-            box_bytes == 64 ? kSwizzle64 : kSwizzle128, fetch_256 ? kFetch256 : kFetch128, 0);
-  return 0;
-}
-
-inline int encode_maps(Tiled& p, const TilePlan& plan) {
-  const Matmul& mm = p.mm;
-  const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
-  const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
-  const Extent plain = {mm.w,        mm.k * i64(bits_of(kWeights)) / 8, mm.n, mm.groups.count << mm.gated,
-                        mm.w_stride, mm.w_group_stride >> mm.gated};
-  const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
-                           steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes,
-                  weight_box_rows(plan.ending, plan.width, plan.pairing) >> mm.gated, 1 << mm.gated,
-                  plan.fetch_256));
-  if (!mm.source_rows) {
-    ITFS_TRY(encode(p.maps[kMapOfX],
-                    {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
-                    kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
-  }
-  const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
-  return encode(p.maps[kMapOfOut],
-                {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
-                store_bytes(plan.ending, plan.width), 16, 1, false);
-}
-
-inline Kernel& tile_kernel(const TilePlan& plan) {
-  static Kernel plain[] = {{"itfs_tile_32"}, {"itfs_tile_64"}, {"itfs_tile_96"}, {"itfs_tile_128"}};
-  static Kernel bytes[] = {{"itfs_tile_bytes_64"}, {"itfs_tile_bytes_128"}};
-  static Kernel up[] = {{"itfs_tile_gated"}, {"itfs_tile_ungated"}};
-  if (is_up(plan.ending)) return up[plan.ending - kGated];
-  return plan.ending == kPlain ? plain[plan.width / 32 - 1] : bytes[plan.width / 64 - 1];
-}
-
-// Scales that threads copy in every step take some 3% of the tensor cores' time.
-inline bool can_copy_scales_in_bulk(const Matmul& mm, int steps) {
-  const Scales &x = mm.x.scales, &w = mm.block_scales;
-  const bool is_affine = mm.bias.data || mm.alpha || mm.host_alpha != 1;  // that takes the table's place
-  const bool fits_table = w.values.dtype == kFp32 && steps <= kTableSteps && !is_affine;
-  const bool is_padded = mm.row_weights || mm.activation != kNoActivation || mm.groups.rows % 4 == 0;
-  return x.values.data && !mm.source_rows && x.row_stride == 1 && is_aligned(x.values.data) &&
-         (x.column_stride | x.group_stride) % 4 == 0 && is_padded && (!w.values.data || fits_table);
-}
-
-inline int launch_tile(Gpu& gpu, const Matmul& mm, const TilePlan& plan, TileLinks& links) {
-  const int cluster = cluster_size(plan);
-  const i64 most_tiles = i64(mm.groups.count) * row_tiles(mm, plan) * column_tiles(mm, plan);
-  const int clusters = plan.split > 1 ? most_tiles : lesser(most_tiles, i64(gpu.processors() / cluster));
-  if (is_up(plan.ending)) links.early_arrivals = clusters * cluster * kConsumerWarps;
-  Tiled p = {{},
-             mm,
-             plan.dynamic ? links.counters + (!is_up(plan.ending)) : nullptr,
-             plan.blocks,
-             plan.stages,
-             plan.stores_whole,
-             plan.split,
-             ceil_div(steps_of(mm), plan.split),
-             plan.pairing,
-             lesser(round_up(mm.groups.rows, 8), kTileBlockRows),
-             plan.read_once,
-             !plan.only_tile && can_copy_scales_in_bulk(mm, ceil_div(steps_of(mm), plan.split)),
-             plan.only_tile,
-             row_tiles(mm, plan) == 2,
-             plan.prefetch_steps,
-             links.counters ? links.counters + 2 : nullptr,
-             links.early_groups,
-             links.early_arrivals};
-  ITFS_TRY(encode_maps(p, plan));
-  Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
-  shape.cluster = cluster;
-  shape.over_aligned = true;
-  shape.shared_bytes = fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
-  return gpu.launch(tile_kernel(plan), shape, &p, sizeof p);
-}
-#else
-inline int launch_tile(Gpu&, const Matmul&, const TilePlan&, TileLinks&) {
-  return fail(ITFS_STATUS_BAD_ARGUMENT, "the tile mainloop needs sm_90a");
-}
-#endif
 
 }  // namespace itfs

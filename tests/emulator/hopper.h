@@ -65,7 +65,6 @@ inline const bool kHasEngine = (emulator::engine = &kCopyEngine);
 
 // ---- Threads
 
-inline bool in_all_lanes(bool vote) { return ballot(vote) == ~0u; }
 inline void publish_to_block() {}
 inline int add_global(int* counter, int value) { return add_shared(counter, value); }
 inline bool is_elected() { return sync_warp(), thread_index() % kLanes == 0; }
@@ -127,6 +126,7 @@ inline void init(Barrier& barrier, int arrivals) {
   reinterpret_cast<BarrierState&>(barrier) = {0, 0, u32(arrivals), u32(arrivals)};
 }
 
+inline void invalidate(Barrier& barrier) { barrier.state = ~u64(0); }
 inline void publish_barriers() {}
 
 inline void arrive_at(bool condition, u32 address) {
@@ -261,14 +261,17 @@ inline void store_box(const TensorMap& map, Box box, u32 from) {
 inline void commit_stores() { own_state().stores.commit(); }
 template <int kPending> void wait_for_stores() { own_state().stores.finish_all_but(kPending); }
 
-// ---- Signals between kernels, which here never overlap
+// ---- Signals between blocks. Clusters run one after another, so waiting for a later one is a hang.
 
-inline void signal_after_stores(int* counter) {
+inline void add_after_stores(u64* counter, u64 value) {
   wait_for_stores<0>();
-  if (is_elected()) ++*counter;
+  if (is_elected()) *counter += value;
 }
 
-inline bool has_reached(const int* counter, int count) { return *counter >= count; }
+inline void wait_to_reach(const u64* counter, u64 count) {
+  emulator::wait_until([&] { return *counter >= count; });
+  if (*counter > count) fail("a counter has passed the count that is waited for");
+}
 
 template <int kCount> void shrink_registers() {}
 template <int kCount> void grow_registers() {}

@@ -26,7 +26,7 @@ def moe_case(
 ) -> tuple[Case, Tensor]:
     """A case and its result.
 
-    Each row of w1 picks one column, so that x and h are both 0 or +-c in any block of 128, with c a
+    Each row of w1 picks one column, so that x and h are both 0 or +-c in any scaled block, with c a
     power of two: quantising by the block's maximum loses nothing. Sums stay within bf16's 8 bits.
     """
     mode = MODES[mode] if isinstance(mode, str) else mode
@@ -36,7 +36,8 @@ def moe_case(
 
     # Tokens and blocks of x differ in size, so that a scale from the wrong place shows. w1 undoes
     # the blocks' factors; a bias can't follow the tokens'.
-    block_factor = (0.5 ** (torch.arange(hidden) // 128 % 2)).float()
+    block = 256 if mode.weights == "int8" and not isinstance(mode.scales, tuple) else 128
+    block_factor = (0.5 ** (torch.arange(hidden) // block % 2)).float()
     token_factor = 1 if bias else 2.0 ** draw.integers(0, 1, tokens, 1)
     x = _signs(draw, 0.9, tokens, hidden) * block_factor * token_factor
     picks = draw.integers(0, hidden - 1, experts, rows, 1) == torch.arange(hidden)
