@@ -185,6 +185,16 @@ def test_batch_invariant_pins_the_mainloop(arch, mode):
         plan(problems[0], arch, Mainloop.STREAM)
 
 
+def test_only_large_batches_of_8_bit_activations_keep_their_parts_as_bytes():
+    def has_bytes(problem):
+        return any("bytes" in plan(problem, "sm_90a", t).description for t in tactics(problem, "sm_90a"))
+
+    assert "bytes" in plan(moe("fp8_block", 4096), "sm_90a").description
+    assert "bytes" not in plan(moe("fp8_block", 64), "sm_90a").description
+    for problem in (moe("bf16", 4096), moe("int8_a16", 4096), moe("fp8_block", 4096, batch_invariant=1)):
+        assert not has_bytes(problem)
+
+
 @ON_EACH_FAMILY
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block"])
 def test_one_more_token_never_needs_less_workspace(arch, mode):

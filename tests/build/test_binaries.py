@@ -83,6 +83,9 @@ def test_a_real_compiler_repeats_its_bytes_and_reports_errors(kind, arch, tmp_pa
         odd = tmp_path / "a b 'é'"
         odd.mkdir()
         monkeypatch.setattr("tempfile.tempdir", str(odd))
+        (tmp_path / "kernels/inner").mkdir(parents=True)
+        (tmp_path / "kernels/inner/twice.h").write_text("#error a header from the working directory\n")
+        monkeypatch.chdir(tmp_path)
         assert compile_with(2).binary == first.binary
         if not arch.startswith("compute"):
             used = (amd if kind is amd.Clang else nvidia).resources(first.log)["doubled"]

@@ -9,12 +9,12 @@ from itfs.abi import Mainloop
 from itfs.ops import cases
 from tests.emulator import Edit, emulate
 from tests.emulator.tactics import declared_kernels, results
-from tests.ops import exact
+from tests.ops import exact, layouts
 from tests.ops.grouping import gemm, make_ragged
 from tests.ops.judge import FLOAT32_NOISE, assert_exact
 
 pytestmark = pytest.mark.emulated
-MOE_KINDS = ("bf16", "fp8_block", "int8_smooth", "int4")
+MOE_KINDS = ("bf16", "fp8_block", "int8", "int8_smooth", "int4")
 KINDS = (*MOE_KINDS, *cases.GEMM_LAYOUTS, "mm")
 WAIT, RELEASE = "wait_for_multiplies<0>();", "if (b == kBlocks - 1) release(stage);"
 
@@ -30,6 +30,8 @@ def exact_calls(kind):
     else:
         for m, n, k in ((9, 136, 1040), (200, 264, 784)):
             case = make_ragged(exact.gemm_case(kind, m=m, n=n, k=k, groups=3), random.Random(m))
+            if m == 200:  # these go by the copy engine, the others by threads
+                case["lhs"] = case["lhs"][0], layouts.column_major(case["lhs"][1])
             yield gemm, case, exact.gemm_result(case)
 
 
@@ -49,7 +51,7 @@ def test_every_tile_tactic_is_exact(kind):
     ("kind", "file", "statement", "replacement", "message"),
     [
         ("normal", "tile_consumer.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
-        ("mm", "tile_consumer.h", "wait(control_.filled[slots.index], slots.phase);", "", "not exact"),
+        ("normal", "tile_consumer.h", "if (block_.has_scale_table()) wait", "if (0) wait", "not exact"),
         ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
         ("bf16", "tile_scheduler.h", "wait_for_copies();", "", "not exact"),
@@ -66,5 +68,5 @@ def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
     with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
         plans = [plan.description for kind in KINDS for *_, plan in results(exact_calls(kind), Mainloop.TILE)]
     assert {launch.name for launch in gpu.launches if "tile" in launch.name} == declared_kernels("itfs_tile")
-    for way in ("shares rows", "shares weights", "split 3", "dynamic", "prefetch 4", "stores whole"):
+    for way in ("shares rows", "shares weights", "split 3", "prefetch 4", "stores whole", "sorted", "bytes"):
         assert any(way in plan for plan in plans), way

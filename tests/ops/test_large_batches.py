@@ -1,0 +1,65 @@
+"""What Hopper does only for large batches, forced on small ones: sorted input, and parts kept as bytes."""
+
+import pytest
+import torch
+
+import itfs
+from itfs.abi import Mainloop
+from itfs.ops import calls, reference
+from itfs.ops.cases import moe_case
+from itfs.ops.moe_checks import moe_problem
+from itfs.ops.problem import Choice
+from tests.ops.judge import assert_close, assert_same_bits
+from tests.targets import Target
+
+pytestmark = pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(Target("cpu", "sm_90a", Mainloop.TILE), id="emulated", marks=pytest.mark.emulated),
+        pytest.param(Target("cuda", None, Mainloop.TILE), id="gpu", marks=pytest.mark.gpu),
+    ],
+    indirect=True,
+)
+
+
+def run_with(word, target, case):
+    """With the first tile tactic whose description has the word."""
+    problem = moe_problem(case := target.put(case))
+    if not target.serves(problem):
+        pytest.skip("needs Hopper")
+    with calls.forced(next(t for t in problem.tactics() if word in problem.plan(Choice(t)).description)):
+        return itfs.asm_moe(**case).cpu()
+
+
+def ragged_case(mode):
+    case = moe_case(mode, tokens=37, experts=3, topk=9, hidden=1168, inter=192)
+    case["topk_ids"] = torch.arange(37 * 9).view(37, 9) % 7 - 1
+    case["topk_ids"][5] = -1
+    return case | {"expert_mask": torch.tensor([1, 0, 1, 0, 1, 0])}
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block", "fp8_block_input", "fp8_static", "int8", "int8_input"])
+def test_sorted_input_gives_the_bits_of_gathered_input(target, mode):
+    case = ragged_case(mode)
+    assert_same_bits(run_with("sorted", target, case), itfs.asm_moe(**target.put(case)))
+
+
+@pytest.mark.parametrize("mode", ["fp8", "int8_smooth"])
+def test_parts_as_bytes_add_little_error(target, mode):
+    case = ragged_case(mode)
+    assert_close(run_with("bytes", target, case), itfs.asm_moe(**target.put(case)).cpu().double(), 0.015)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_parts_as_bytes_have_the_range_of_bf16(target, size):
+    case = moe_case("fp8", tokens=20)
+    case["fc2_scale"] *= size
+    assert_close(run_with("bytes", target, case), reference.moe(**case), reference.moe_bound(case))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_part_that_is_not_finite_spoils_only_its_own_64_columns(target, bad):
+    case = moe_case("fp8", tokens=20, bias=True)
+    case["w2_bias"][:, 70] = bad
+    spoilt = (torch.arange(256) // 64 == 1).expand(20, 256)
+    assert torch.equal(~run_with("bytes", target, case).isfinite(), spoilt)
