@@ -12,6 +12,9 @@ ITFS_DEVICE float byte_step_for(float largest) {
   return as_float(greater(as_bits(largest * (1 / 63.5f)) & 0x7f800000, 1u << 23));
 }
 
+// NaN for an infinite step, since FP16 would saturate an infinity and so hide the fault.
+ITFS_DEVICE float scale_of_bytes(float step, float weight) { return step * weight + (step - step); }
+
 ITFS_DEVICE u32 to_bytes(float a, float b, float c, float d, float step) {
   const float inverse = as_float((254 << 23) - as_bits(step));
   const auto bits = [&](float value) { return as_bits(value * inverse + kByteBias); };

@@ -127,6 +127,9 @@ ITFS_DEVICE void wait(Barrier& barrier, int phase) {
 #endif
 }
 
+// As sync_block(), for warps that come to it by different code.
+ITFS_DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // A barrier among some of the block's warps. Number 0 is sync_block()'s.
 ITFS_DEVICE void sync_warps(int number, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(warps * kLanes) : "memory");

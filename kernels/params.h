@@ -188,7 +188,7 @@ struct TileCounters {
 
 struct Prepare {
   Routing routing;
-  int route_blocks;             // the first blocks route, the others quantise
+  int route_blocks;             // these route; any others quantise
   bool rows_are_pairs;          // smoothing differs by expert, so each pair has its own input row
   int* offsets;                 // [experts + 1]
   int* source_rows;             // [pairs], by sorted row
@@ -200,7 +200,7 @@ struct Prepare {
   int k;
   u8* out;  // [rows, k]; null when the input is used as it is
   Dtype out_dtype;
-  float* out_scales;  // [rows, k / 128]
+  float* out_scales;  // [rows, k / 128]; for sorted rows, [k / 128, scale_pitch(rows)]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
   bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
   bool long_blocks;   // two blocks of 8-bit values share a scale
@@ -215,8 +215,8 @@ constexpr int kPartScaleColumns = 64;
 struct Combine {
   Routing routing;
   const int* row_of_pair;  // null: a pair's row is the pair
-  const u8* parts;         // [pairs, n], already weighted
-  const float* scales;     // [pairs, n / kPartScaleColumns], if the parts are bytes
+  const u8* parts;         // [pairs, n], weighted unless they are bytes
+  const float* scales;     // of bytes, and weighted: [pairs, n / kPartScaleColumns]
   u8* out;
   i64 out_stride;
   Dtype dtype;

@@ -44,7 +44,7 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
     if (lane_index() < 4) scales.w[lane_index()] = 1;
   }
   if (block.cluster_size() > 1) arrive_in_cluster();
-  sync_block();
+  kIsGemm ? sync_block() : sync_roles();
   // A split tile meets the other blocks only at its end, and waits for them there.
   if (block.pairing() != kAlone) wait_for_cluster();
 }
@@ -106,7 +106,7 @@ template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer&
                 : run_matmul<kProduces, kUngated, 128>(p.up, warp, tally);
   // Down lays out shared memory afresh.
   publish_shared_writes();
-  sync_block();
+  sync_roles();
   if (p.down_ending == kPlain) {
     p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, tally)
                         : run_matmul<kProduces, kPlain, 64>(p.down, warp, tally);

@@ -1,4 +1,4 @@
-// The tile kernel's mainloop. Each of two warpgroups multiplies all of a tile's rows by half of its weights.
+// The tile kernel's mainloop. Each of two warpgroups multiplies half of a tile: see divides_rows().
 #pragma once
 #include "tile_epilogue.h"
 #include "wgmma.h"
@@ -29,7 +29,7 @@ ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
 // Tells down which rows of up a warp has stored. Telling is slow, so it waits for the last tile of a kind.
 class RowTally {
  public:
-  // Called as a tile starts.
+  // Called as a tile starts. A block's groups never fall.
   ITFS_DEVICE void count(const Tiled& p, int group, int rows) {
     if (group >= p.early_groups && rows_ > 0) tell(p);
     rows_ += group < p.early_groups ? rows : -rows;
@@ -41,7 +41,7 @@ class RowTally {
   }
 
  private:
-  int rows_ = 0;  // negative for the later groups, which saves a register
+  int rows_ = 0;  // not yet told; negated for the later groups, which saves a register
 };
 
 template <class Block> class TileConsumer {

@@ -168,7 +168,7 @@ template <class Block> class TileEpilogue {
     const int group = first_column(slot.tile) / kPartScaleColumns + lane % 4 / 2;
     if (lane % 4 < 2 * kGroups && own_row < slot.tile.rows && group < groups)
       block_.p.mm.out_scales[(slot.tile.first_row + own_row) * i64(groups) + group] =
-          own_step * slot.factors[own_row];
+          scale_of_bytes(own_step, slot.factors[own_row]);
   }
 
   ITFS_DEVICE void write_piece(u8* buffer, const u32* words) const {

@@ -4,10 +4,10 @@
 
 namespace itfs {
 
-constexpr int kTileThreads = 384;  // a producer warpgroup, and two consumers that divide the weights
+constexpr int kTileThreads = 384;  // a producer warpgroup, and two of consumers
 constexpr int kConsumerWarps = 8;
 constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
-// 8-bit sums are promoted after every step, which takes the registers of one block.
+// 8-bit products are summed apart and then scaled, which takes the registers of one block.
 constexpr int kTileMaxBlocks = kQuantized ? 2 : 3;
 constexpr int kTileStepBytes = 128;  // of K
 constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;

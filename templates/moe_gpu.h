@@ -138,7 +138,7 @@ inline int launch_prepare(Gpu& gpu, const Prepare& p) {
 }
 
 // The sorted rows lie at the end of `parts`. Down may start to write there while up still reads, but each
-// of its rows covers only rows of the input that are no later than itself.
+// of its rows, and the scales of a row of bytes, cover only rows of the input that are no later than itself.
 inline int launch_sort_rows(Gpu& gpu, Prepare& p, Matmul& up, const Scratch& s) {
   const int pairs = up.groups.rows, row_bytes = up.k * bits_of(kOperand) / 8;
   p.x = up.x, p.k = up.k, p.out = s.parts + pairs * i64(2 * up.k - row_bytes), p.out_scales = s.row_scales;

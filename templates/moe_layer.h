@@ -6,7 +6,7 @@ namespace itfs {
 
 // Every mainloop uses the same places, so that the size doesn't depend on the tactic.
 struct Scratch {
-  u8* parts;  // each pair's result, [pairs, hidden]; before that, a rewritten input
+  u8* parts;  // each pair's result, [pairs, hidden], and any scales; before that, a rewritten input
   u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
   u8* input;  // each token's quantised input and its scales, for the tile mainloop
   TileCounters* tile_counters;

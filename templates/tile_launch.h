@@ -47,23 +47,23 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
 }
 
 // Scales that threads copy in every step take some 3% of the tensor cores' time.
-inline bool can_copy_scales_in_bulk(const Matmul& mm, int steps) {
+inline bool can_copy_scales_in_bulk(const Matmul& mm, int steps, bool is_padded) {
   const Scales &x = mm.x.scales, &w = mm.block_scales;
   const bool is_affine = mm.bias.data || mm.alpha || mm.host_alpha != 1;  // that takes the table's place
   const bool fits_table = w.values.dtype == kFp32 && steps <= kTableSteps && !is_affine;
-  const bool is_padded = mm.row_weights || mm.activation != kNoActivation || mm.groups.rows % 4 == 0;
   return x.values.data && !mm.source_rows && x.row_stride == 1 && is_aligned(x.values.data) &&
          (x.column_stride | x.group_stride) % 4 == 0 && is_padded && (!w.values.data || fits_table);
 }
 
-inline Tiled tiled(const Matmul& mm, const TilePlan& plan) {
+// `is_padded`: x's scales may be read up to a multiple of four rows.
+inline Tiled tiled(const Matmul& mm, const TilePlan& plan, bool is_padded) {
   Tiled p = {{}, mm};
   p.blocks = plan.blocks, p.stages = plan.stages, p.stores_whole = plan.stores_whole;
   p.split = plan.split, p.part_steps = ceil_div(steps_of(mm), plan.split);
   p.pairing = plan.pairing;
   p.x_box_rows = lesser(round_up(mm.groups.rows, 8), kTileBlockRows);
   p.read_once = plan.read_once, p.prefetch_steps = plan.prefetch_steps;
-  p.bulk_scales = !plan.only_tile && can_copy_scales_in_bulk(mm, p.part_steps);
+  p.bulk_scales = !plan.only_tile && can_copy_scales_in_bulk(mm, p.part_steps, is_padded);
   p.only_tile = plan.only_tile, p.row_tile_shift = row_tiles(mm, plan) == 2;
   return p;
 }
@@ -87,7 +87,7 @@ inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {
   const int cluster = cluster_size(plan);
   const i64 tiles = most_tiles(mm, plan);
   const int clusters = plan.split > 1 ? tiles : lesser(tiles, i64(gpu.processors() / cluster));
-  Tiled p = tiled(mm, plan);
+  Tiled p = tiled(mm, plan, mm.groups.rows % 4 == 0);
   ITFS_TRY(encode_maps(p, plan));
   return gpu.launch(kernels[plan.width / 32 - 1], tile_shape(clusters, cluster, shared_bytes(plan)), &p,
                     sizeof p);
@@ -96,12 +96,12 @@ inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {
 inline int launch_tile_layer(Gpu& gpu, const Matmul& up, const Matmul& down, const TilePlan (&plans)[2],
                              TileCounters* counters, bool long_blocks) {
   static Kernel kernel{"itfs_tile_layer"};
-  TiledLayer p = {tiled(up, plans[0]), tiled(down, plans[1]), plans[1].ending, plans[1].width};
+  TiledLayer p = {tiled(up, plans[0], true), tiled(down, plans[1], true), plans[1].ending, plans[1].width};
   p.up.sums_two_steps = long_blocks;
   for (int i = 0; i < 2; ++i) {
     Tiled& matmul = i ? p.down : p.up;
     matmul.claimed = counters->claimed + i, matmul.rows_done = counters->rows_done;
-    matmul.early_groups = up.groups.count / 2,
+    matmul.early_groups = up.groups.count / 2;
     matmul.counts_per_row = column_tiles(up, plans[0]) * kConsumerWarps;
     ITFS_TRY(encode_maps(matmul, plans[i]));
   }

@@ -145,6 +145,8 @@ inline void wait(Barrier& barrier, int phase) {
   emulator::wait_until([&] { return state.phase != phase; });
 }
 
+inline void sync_roles() { sync_block(); }
+
 inline void sync_warps(int number, int warps) {
   int& arrivals = cluster.named_arrivals[cluster_rank()][number];
   const int all = round_up(++arrivals, warps * kLanes);

@@ -51,7 +51,13 @@ def test_every_tile_tactic_is_exact(kind):
     ("kind", "file", "statement", "replacement", "message"),
     [
         ("normal", "tile_consumer.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
-        ("normal", "tile_consumer.h", "if (block_.has_scale_table()) wait", "if (0) wait", "not exact"),
+        (
+            "mm",
+            "tile_consumer.h",
+            "break;\n      wait(control_.filled",
+            "break;\n      if (0) wait(control_.filled",
+            "not exact",
+        ),
         ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
         ("bf16", "tile_scheduler.h", "wait_for_copies();", "", "not exact"),

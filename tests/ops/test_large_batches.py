@@ -57,9 +57,24 @@ def test_parts_as_bytes_have_the_range_of_bf16(target, size):
     assert_close(run_with("bytes", target, case), reference.moe(**case), reference.moe_bound(case))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_part_that_is_not_finite_spoils_only_its_own_64_columns(target, bad):
-    case = moe_case("fp8", tokens=20, bias=True)
+def test_a_part_that_is_not_finite_makes_its_own_64_columns_nan(target, bad, dtype):
+    case = moe_case("fp8", tokens=20, bias=True, dtype=dtype)
     case["w2_bias"][:, 70] = bad
     spoilt = (torch.arange(256) // 64 == 1).expand(20, 256)
-    assert torch.equal(~run_with("bytes", target, case).isfinite(), spoilt)
+    assert torch.equal(run_with("bytes", target, case).isnan(), spoilt)
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block"])
+@pytest.mark.parametrize("early_share", [0.01, 0.5, 0.99])
+def test_down_may_start_while_up_still_reads_sorted_input(target, mode, early_share):
+    if target.is_emulated:
+        pytest.skip("the emulator runs blocks one after another")
+    case = moe_case(mode, tokens=3000, experts=8, topk=2, hidden=2048, inter=256, device="cuda")
+    is_late = torch.arange(6000, device="cuda").view(3000, 2) >= 6000 * early_share
+    case["topk_ids"] = case["topk_ids"] % 4 + 4 * is_late
+    want = itfs.asm_moe(**case)
+    assert_close(want, reference.moe(**case), reference.moe_bound(case))
+    for _ in range(20):
+        assert_same_bits(run_with("sorted", target, case), want)
