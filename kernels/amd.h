@@ -91,6 +91,8 @@ template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, kByteEach);
 }
 
+template <u32 kMask, u32 kFlips> ITFS_DEVICE u32 mask_and_flip(u32 word) { return (word & kMask) ^ kFlips; }
+
 ITFS_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   using Pair = Vector<_Float16, 2>;
   return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
@@ -119,9 +121,12 @@ constexpr Dtype kNativeFp8 = kFp8fnuz;
 constexpr Dtype kNativeFp8 = kFp8;
 #endif
 
-ITFS_DEVICE u32 native_fp8_to_fp16x2(u16 pair) {
-  const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(pair, false);
-  return bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(wide[0], wide[1]));
+ITFS_DEVICE void native_fp8_to_fp16(u32 word, u32* wide) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const auto pair = __builtin_amdgcn_cvt_pk_f32_fp8(u16(word >> 16 * i), false);
+    wide[i] = bit_cast<u32>(__builtin_amdgcn_cvt_pkrtz(pair[0], pair[1]));
+  }
 }
 
 ITFS_DEVICE u16 pack_native_fp8(float low, float high) {

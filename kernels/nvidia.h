@@ -124,6 +124,12 @@ template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __byte_perm(low, high, kSelector);
 }
 
+// (word & kMask) ^ kFlips. Left to itself, the compiler spends an instruction on each constant.
+template <u32 kMask, u32 kFlips> ITFS_DEVICE u32 mask_and_flip(u32 word) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(kMask), "n"(kFlips));
+  return word;
+}
+
 ITFS_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -149,10 +155,12 @@ template <Dtype kDtype> ITFS_DEVICE u32 pack_pair(float low, float high) {
 // The FP8 that the hardware converts, and the conversions. They are used with no other dtype.
 constexpr Dtype kNativeFp8 = __CUDA_ARCH__ >= 890 ? kFp8 : kNoDtype;
 
-ITFS_DEVICE u32 native_fp8_to_fp16x2(u16 pair) {
-  u32 wide;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
-  return wide;
+// Only when it is taken apart like this is the upper half converted where it lies, with no shift.
+ITFS_DEVICE void native_fp8_to_fp16(u32 word, u32* wide) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+      " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(wide[0]), "=r"(wide[1])
+      : "r"(word));
 }
 
 ITFS_DEVICE u16 pack_native_fp8(float low, float high) {

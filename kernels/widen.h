@@ -28,8 +28,7 @@ template <Dtype kDtype> ITFS_DEVICE void widen_bytes(u32 word, u32* wide) {
     wide[0] = fma_fp16x2(pick_bytes<0x5150>(biased, kFp16Of1024), kFp16One, kMinus1152);
     wide[1] = fma_fp16x2(pick_bytes<0x5352>(biased, kFp16Of1024), kFp16One, kMinus1152);
   } else if constexpr (kDtype == kNativeFp8) {
-    wide[0] = native_fp8_to_fp16x2(word);
-    wide[1] = native_fp8_to_fp16x2(word >> 16);
+    native_fp8_to_fp16(word, wide);
   } else {
     widen_fp8_by_bits<kDtype>(word, wide);
   }
@@ -45,9 +44,9 @@ template <Dtype kDtype> ITFS_DEVICE Unit widen(const u32* words) {
     for (int i = 0; i < 2; ++i) {
       const u32 nibbles = words[0] >> 8 * i;
       unit.words[2 * i] =
-          fma_fp16x2((nibbles & 0x000f000f) ^ (kFp16Of1024 | 0x00080008), kFp16One, kMinus1032);
+          fma_fp16x2(mask_and_flip<0x000f000f, kFp16Of1024 | 0x00080008>(nibbles), kFp16One, kMinus1032);
       unit.words[2 * i + 1] =
-          fma_fp16x2((nibbles & 0x00f000f0) ^ (kFp16Of1024 | 0x00800080), kSixteenth, kMinus72);
+          fma_fp16x2(mask_and_flip<0x00f000f0, kFp16Of1024 | 0x00800080>(nibbles), kSixteenth, kMinus72);
     }
   } else if constexpr (bits_of(kDtype) == 8) {
     widen_bytes<kDtype>(words[0], unit.words);

@@ -149,6 +149,7 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
 }
 
 template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) { return permute(low, high, kSelector & 0x7777); }
+template <u32 kMask, u32 kFlips> u32 mask_and_flip(u32 word) { return (word & kMask) ^ kFlips; }
 
 // FP16 or either FP8.
 struct Format {
@@ -215,9 +216,10 @@ template <Dtype kDtype> u32 pack_pair(float low, float high) {
   return kFp16Format.encode(low) | kFp16Format.encode(high) << 16;
 }
 
-inline u32 native_fp8_to_fp16x2(u16 pair) {
+inline void native_fp8_to_fp16(u32 word, u32* wide) {
   if (kNativeFp8 == kNoDtype) emulator::fail("this GPU converts no FP8");
-  return pack_pair<kFp16>(kFp8Format.decode(pair & 0xff), kFp8Format.decode(pair >> 8));
+  for (int i = 0; i < 2; ++i, word >>= 16)
+    wide[i] = pack_pair<kFp16>(kFp8Format.decode(word & 0xff), kFp8Format.decode(word >> 8 & 0xff));
 }
 
 inline u16 pack_native_fp8(float low, float high) {
