@@ -6,6 +6,7 @@
 namespace itfs {
 
 ITFS_DEVICE bool in_all_lanes(bool vote) { return __all_sync(~0u, vote); }
+ITFS_DEVICE int sum_of_lanes(int value) { return __reduce_add_sync(~0u, value); }
 ITFS_DEVICE void publish_to_block() { __threadfence_block(); }
 ITFS_DEVICE int add_global(int* counter, int value) { return atomicAdd(counter, value); }
 

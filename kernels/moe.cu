@@ -4,6 +4,7 @@
 #include "staged.h"
 #include "stream.h"
 #ifdef ITFS_HOPPER
+#include "bulk.h"
 #include "sort_rows.h"
 #include "tile.h"
 #endif
@@ -26,6 +27,13 @@ ITFS_STREAM_KERNEL(itfs_stream_down_blocks, kDown, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
 ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, kFine)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kUsual)
+
+#ifdef ITFS_HOPPER
+ITFS_BULK_KERNEL(itfs_stream_bulk_up_1, kUp, SlotSegments)
+ITFS_BULK_KERNEL(itfs_stream_bulk_up, kUp, ExpertSegments)
+ITFS_BULK_KERNEL(itfs_stream_bulk_down, kDown, ExpertSegments)
+ITFS_BULK_KERNEL(itfs_stream_bulk_by_token, kDownByToken, SlotSegments)
+#endif
 
 ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
 ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }

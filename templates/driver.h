@@ -19,6 +19,7 @@ constexpr bool kIsHopper = starts_with(kArch, "sm_90a");
 // A kernel of the embedded binary, found on first use.
 struct Kernel {
   const char* name;
+  bool shares_sm = false;  // with a kernel that needs all the shared memory that this one leaves
   void* functions[kMaxDevices] = {};
   int shared_limits[kMaxDevices] = {};  // dynamic shared memory that it has been allowed so far
 };

@@ -11,6 +11,7 @@ namespace cuda {
 
 constexpr int kProcessorCount = 16, kMaxDynamicSharedBytes = 8;  // attributes of a device, a function
 constexpr int kClusterSize = 4, kMayOverlap = 6;                 // attributes of a launch
+constexpr int kSharedPercent = 9;  // of a function: how it divides shared memory and L1 cache
 constexpr int kRelaxedCapture = 2;
 
 struct LaunchAttribute {
@@ -162,6 +163,7 @@ class Gpu {
     if (!module) ITFS_CUDA(cuModuleLoadData, &module, kBinary);
     void* function;
     ITFS_TRY(cuda::check(cuda::api.cuModuleGetFunction(&function, module, kernel.name), kernel.name));
+    if (kernel.shares_sm) ITFS_CUDA(cuFuncSetAttribute, function, cuda::kSharedPercent, 100);
     store_release(kernel.functions[device_], function);
     return 0;
   }

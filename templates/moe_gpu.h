@@ -1,5 +1,6 @@
 // A MoE layer on a GPU: chooses the mainloop, and launches its kernels.
 #pragma once
+#include "bulk_plan.h"
 #include "moe_layer.h"
 #include "staged_plan.h"
 #include "stream_plan.h"
@@ -14,6 +15,8 @@ struct Plan {
   int mainloop;
   Layer layer;
   StreamPlan stream[2];  // up, then down
+  bool is_bulk;          // stream takes these plans instead
+  BulkPlan bulk[2];
   StagedMode staged[2];
   TilePlan tile[2];
   bool sorts_input;  // for the tile mainloop, which otherwise gathers it
@@ -24,6 +27,10 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   const int pairs = routing.tokens * routing.topk;
   ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d",
                kStreamMaxPairs, pairs);
+  default_bulk(plan.bulk, plan.layer, load, processors);
+  plan.is_bulk =
+      bulk_rows(plan.bulk) && knobs.choose(prefers_bulk(plan.bulk, plan.layer, load, processors), 2);
+  if (plan.is_bulk) return plan_bulk(plan.bulk, plan.layer, load, processors, knobs);
   // Summing by token saves a launch, but reads an expert again for each token that chose it.
   const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
   const bool is_short =
@@ -55,8 +62,9 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
       tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
   // Past these, streaming spends more on activations than it saves in launches. Widening FP8 or int8
   // is a little slower than the tile kernel, so it pays only while there are few weights to read.
-  const bool is_small = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) < 256 << 20;
-  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : !kQuantized ? 8 : is_small ? 4 : 1;
+  const i64 bytes = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride);
+  const int most_byte_rows = bytes < 256 << 20 ? 4 : bytes < 1 << 30 && a.tokens <= 16 ? 2 : 1;
+  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : !kQuantized ? 8 : most_byte_rows;
   const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= most_rows;
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
@@ -86,7 +94,10 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
 inline void describe(const Plan& plan, char* text, int size) {
   for (int i = 0, used = 0; i < 2; ++i) {
     used += snprintf(text + used, size - used, i ? ", down " : plan.sorts_input ? "sorted up " : "up ");
-    if (plan.mainloop == ITFS_MAINLOOP_STREAM) used += describe(plan.stream[i], text + used, size - used);
+    if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
+      used += plan.is_bulk ? describe(plan.bulk[i], text + used, size - used)
+                           : describe(plan.stream[i], text + used, size - used);
+    }
     if (plan.mainloop == ITFS_MAINLOOP_STAGED) used += describe(plan.staged[i], text + used, size - used);
     if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
   }
@@ -200,10 +211,14 @@ inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
 inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Layer& layer = plan.layer;
   const Scratch& s = layer.scratch;
-  const bool by_token = plan.stream[1].role == kDownByToken;
+  const bool by_token = (plan.is_bulk ? plan.bulk[1].role : plan.stream[1].role) == kDownByToken;
   if (by_token) layer.down.out = static_cast<u8*>(a.output), layer.down.out_stride = a.output_stride * 2;
   for (int i = 0; i < 2; ++i) {
     Matmul& mm = i ? layer.down : layer.up;
+    if (plan.is_bulk) {
+      ITFS_TRY(launch_bulk(gpu, mm, layer.routing, plan.bulk[i]));
+      continue;
+    }
     Prepare ready = {layer.routing, 0, bool(mm.x.smooth.data)};
     if (takes_ready_rows(plan.stream[i].rows) && (kQuantized || ready.rows_are_pairs)) {
       if (i) ready.routing.tokens = mm.groups.rows;

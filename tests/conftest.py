@@ -45,7 +45,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         for loop in PORTABLE_MAINLOOPS:
             gpus += [(Target("cuda", arch, loop), [pytest.mark.gpu, pytest.mark.ptx]) for arch in PTX_ARCHS]
             gpus += [(Target("cpu", arch, loop), [pytest.mark.emulated]) for arch in emulator.ARCHS]
-        gpus += [(Target("cpu", "sm_90a", Mainloop.TILE), [pytest.mark.emulated])]
+        for loop in (Mainloop.STREAM, Mainloop.TILE):
+            gpus += [(Target("cpu", "sm_90a", loop), [pytest.mark.emulated])]
     targets += [pytest.param(target, id=target.name, marks=marks) for target, marks in gpus]
     metafunc.parametrize("target", targets, indirect=True)
 

@@ -209,4 +209,4 @@ def test_hopper_s_driver_accepts_the_launches_of_every_tactic(kind, processors):
                 library.raise_for(library.launch(sized.outline(Choice(tactic))))
                 names = " ".join(launch.name for launch in gpu.launches)
                 assert f"itfs_{mainloop_of(tactic).name.lower()}" in names, (problem.sizes, hex(tactic))
-                assert bool(gpu.tensor_maps) == (mainloop_of(tactic) == Mainloop.TILE)
+                assert bool(gpu.tensor_maps) == ("itfs_tile" in names or "itfs_stream_bulk" in names)

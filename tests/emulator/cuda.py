@@ -9,6 +9,7 @@ from tests.emulator.driver import Driver, HandlePointer, IntPointer, Launch, exp
 
 _PROCESSOR_COUNT, _MAX_DYNAMIC_SHARED_BYTES = 16, 8
 _CLUSTER_SIZE, _MAY_OVERLAP = 4, 6
+_SHARED_PERCENT = 9
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _MOST_SHARED_BYTES = {"sm_80": 163 * 1024, "sm_120": 99 * 1024}  # the others have 227 KB
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by CUtensorMapDataType
@@ -98,6 +99,8 @@ class CudaDriver(Driver):
 
     @exported(c_void_p, c_int, c_int)
     def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+        if attribute == _SHARED_PERCENT:
+            return
         require(attribute == _MAX_DYNAMIC_SHARED_BYTES, f"unknown attribute {attribute}")
         require(value <= _MOST_SHARED_BYTES.get(self.arch, 227 * 1024), f"{value} bytes of shared memory")
         self._shared_limits[function] = value
@@ -114,7 +117,7 @@ class CudaDriver(Driver):
         allowed = self._shared_limits.get(function, _DEFAULT_SHARED_BYTES)
         require(config.shared_bytes <= allowed, f"{config.shared_bytes} bytes of shared memory, of {allowed}")
         # A tensor map is aligned to 64 bytes, which moves the parameter from where `extra` would put it.
-        has_tensor_maps = self._functions[function - 1].name.startswith("itfs_tile")
+        has_tensor_maps = self._functions[function - 1].name.startswith(("itfs_tile", "itfs_stream_bulk"))
         require(
             bool(parameters) == has_tensor_maps != bool(extra) or not (parameters or extra), "wrong protocol"
         )

@@ -71,6 +71,11 @@ inline int add_global(int* counter, int value) { return add_shared(counter, valu
 inline bool is_elected() { return sync_warp(), thread_index() % kLanes == 0; }
 template <class T> T opaque(T value) { return value; }
 
+inline int sum_of_lanes(int value) {
+  for (int mask = 1; mask < kLanes; mask *= 2) value += read_xor_lane(value, mask);
+  return value;
+}
+
 // ---- Clusters
 
 inline int cluster_rank() { return emulator::block_rank(); }

@@ -37,4 +37,5 @@ def test_those_calls_reach_every_stream_kernel(arch):
         for kind in KINDS:
             list(results(exact_calls(kind), Mainloop.STREAM))
     launched = {launch.name for launch in gpu.launches if "stream" in launch.name}
-    assert launched == declared_kernels("itfs_stream")
+    hoppers = set() if arch == "sm_90a" else declared_kernels("itfs_stream_bulk")
+    assert launched == declared_kernels("itfs_stream") - hoppers
