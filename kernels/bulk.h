@@ -22,17 +22,18 @@ template <StreamRole kRole, class Segments>
 ITFS_DEVICE void ask_for_weights(const BulkBlock& block, Segments& segments, int slots, Share share) {
   const Bulk& p = block.p;
   const int stages = share.left * ((p.slices + block.split() - 1) >> p.split_shift);
-  StageCursor newest, oldest;
+  Ring newest, oldest;
   for (int asked = 0, entered = -1, group = 0; share.left > 0; share.next(p)) {
     for (int slot = 0; slot < slots; ++slot) {
       const int segment = kRole == kDownByToken ? slot : share.segment;
       if (segment != entered) group = segments.group_of(entered = segment);
 #pragma unroll 1
-      for (int slice = 0; slice < p.slices; slice += block.split(), ++asked, newest.next(p)) {
-        if (asked >= p.depth) wait(block.control().full[oldest.stage], oldest.phase), oldest.next(p);
-        if (asked >= p.stages) wait(block.control().empty[newest.stage], newest.phase ^ 1);
+      for (int slice = 0; slice < p.slices; slice += block.split(), ++asked, newest.advance(p.stages)) {
+        if (asked >= p.depth)
+          wait(block.control().full[oldest.index], oldest.phase), oldest.advance(p.stages);
+        if (asked >= p.stages) wait(block.control().empty[newest.index], newest.phase ^ 1);
         sync_warp();
-        if (is_elected()) ask_for_stage(block, newest.stage, slice, share.item << p.column_shift, group);
+        if (is_elected()) ask_for_stage(block, newest.index, slice, share.item << p.column_shift, group);
         if (kRole == kUp && stages - asked <= p.lead) let_next_kernel_start();
       }
     }

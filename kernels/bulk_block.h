@@ -33,14 +33,6 @@ struct Share {
   }
 };
 
-struct StageCursor {
-  int stage = 0, phase = 0;
-
-  ITFS_DEVICE void next(const Bulk& p) {
-    if (++stage == p.stages) stage = 0, phase ^= 1;
-  }
-};
-
 ITFS_DEVICE void sync_consumers() { sync_warps(1, kStreamWarps); }
 ITFS_DEVICE float read_float_of_lane(float value, int lane) {
   return as_float(read_lane(as_bits(value), lane));

@@ -26,7 +26,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
         run_end = share.item + lesser(p_.run, share.left);
         staging_.copy_scales(segment_, column_, lesser(run_end << p_.column_shift, mm_.n));
       }
-      const Ending ending = fetch_ending();
+      const Extras extras = fetch_extras();
       if (is_new) {
         if (kRole != kUp) wait_for_previous_kernel();
         staging_.copy_rows(segment_);
@@ -39,7 +39,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       entered = share.segment;
       float sums[4] = {};
       multiply(sums);
-      stores_alone() ? store_own(sums) : finish(sums, ending, buffer);
+      stores_alone() ? store_own(sums) : finish(sums, extras, buffer);
     }
   }
 
@@ -59,28 +59,28 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   }
 
   // What a thread needs at the end of an item, which is fetched at its start.
-  struct Ending {
+  struct Extras {
     u32 biases[2], smooth;
   };
 
-  ITFS_DEVICE Ending fetch_ending() const {
-    Ending ending = {};
+  ITFS_DEVICE Extras fetch_extras() const {
+    Extras extras = {};
     const int column = lesser(column_ + own_column(), mm_.n - 1), group = segment_.group;
     if (kRole == kUp && mm_.out_smooth.data)
-      ending.smooth = load_bits(mm_.out_smooth, group * mm_.n + column);
-    if (!mm_.bias.data) return ending;
+      extras.smooth = load_bits(mm_.out_smooth, group * mm_.n + column);
+    if (!mm_.bias.data) return extras;
     if constexpr (kByToken) {
       float bias = 0;
 #pragma unroll 4
       for (int slot = 0; slot < segment_.rows; ++slot)
         bias += read_float_of_lane(own_weight(), slot) *
                 load_float(mm_.bias, read_lane(group, slot) * mm_.n + column);
-      ending.biases[0] = as_bits(bias);
+      extras.biases[0] = as_bits(bias);
     } else {
-      ending.biases[0] = load_bits(mm_.bias, group * (mm_.n << gated()) + column);
-      if (gated()) ending.biases[1] = load_bits(mm_.bias, (2 * group + 1) * mm_.n + column);
+      extras.biases[0] = load_bits(mm_.bias, group * (mm_.n << gated()) + column);
+      if (gated()) extras.biases[1] = load_bits(mm_.bias, (2 * group + 1) * mm_.n + column);
     }
-    return ending;
+    return extras;
   }
 
   // Where a lane finds what goes with a slice of weights.
@@ -130,11 +130,11 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       Operands operands = first;
       const float weight = kByToken && !kQuantized ? read_float_of_lane(own_weight(), slot) : 1;
 #pragma unroll 1
-      for (int k = 0; k < mm_.k; k += columns, cursor_.next(p_)) {
-        wait(control.full[cursor_.stage], cursor_.phase);
+      for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
+        wait(control.full[cursor_.index], cursor_.phase);
         if (k < own_end) multiply_slice(sums, weights, operands, weight, own_end - k);
         sync_warp();
-        arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.stage]));
+        arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.index]));
         const u32 step_bytes = u32(columns) / (kScaleBlock / 4);
         operands.advance(columns * 2, step_bytes, step_bytes * p_.scales.column_stride);
       }
@@ -150,7 +150,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       Unit rows[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        rows[i] = *block_.at<Unit>(cursor_.stage * kBulkStageBytes + (weights[i] ^ piece * 64));
+        rows[i] = *block_.at<Unit>(cursor_.index * kBulkStageBytes + (weights[i] ^ piece * 64));
       float parts[4] = {};
 #pragma unroll
       for (int i = 0; i < kPieceUnits; ++i) {
@@ -205,7 +205,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   }
 
   // Items take turns with two buffers of [row][row of weights][part], so that one barrier is enough.
-  ITFS_DEVICE void finish(const float (&sums)[4], const Ending& ending, int buffer) const {
+  ITFS_DEVICE void finish(const float (&sums)[4], const Extras& extras, int buffer) const {
     float* const all = block_.at<float>(p_.layout.sums) + buffer * p_.rows * kBulkSumsPitch;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -223,12 +223,12 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       const float* parts = all + row * kBulkSumsPitch + (own_column() << p_.split_shift);
       float value = total(parts), partner = kRole == kUp ? total(parts + gated() * kBulkStageRows / 2) : 0;
       if (mm_.bias.data) {
-        value += decode(kByToken ? kFp32 : mm_.bias.dtype, ending.biases[0]);
-        partner += decode(mm_.bias.dtype, ending.biases[1]);
+        value += decode(kByToken ? kFp32 : mm_.bias.dtype, extras.biases[0]);
+        partner += decode(mm_.bias.dtype, extras.biases[1]);
       }
       if (kRole == kUp)
         value = activate(mm_.activation, value) * (gated() ? partner : 1) *
-                decode_or(1, mm_.out_smooth, ending.smooth);
+                decode_or(1, mm_.out_smooth, extras.smooth);
       *result(pair, column) = pack_pair(mm_.out_dtype, value * weight, 0);
     }
   }
@@ -237,7 +237,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   const Bulk& p_;
   const Matmul& mm_;
   BulkStaging<kRole, kOneToken> staging_;
-  StageCursor cursor_;
+  Ring cursor_;
   Segment segment_;
   int column_;           // the item's first
   u32 weight_bits_ = 0;  // of the routing weight of row `lane`

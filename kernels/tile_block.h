@@ -5,15 +5,6 @@
 
 namespace itfs {
 
-// A position in a ring of barriers.
-struct Ring {
-  int index = 0, phase = 0;
-
-  ITFS_DEVICE void advance(int size) {
-    if (++index == size) index = 0, phase ^= 1;
-  }
-};
-
 template <Ending kEnd, int kHalfWidth> struct TileBlock {
   static constexpr Ending kEnding = kEnd;
   static constexpr bool kIsUp = is_up(kEnding), kIsDown = !kIsGemm && !kIsUp;

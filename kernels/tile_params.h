@@ -111,6 +111,15 @@ struct Barrier {
   u64 state;
 };
 
+// A position in a ring of barriers.
+struct Ring {
+  int index = 0, phase = 0;
+
+  ITFS_SHARED_CODE void advance(int size) {
+    if (++index == size) index = 0, phase ^= 1;
+  }
+};
+
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
   int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
