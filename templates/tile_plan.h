@@ -93,7 +93,8 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
     const i64 tiles = count_tiles(mm, load, width, plan.blocks);
     int best = 1;
     least = tile_cycles(mm, load, processors, width, plan.blocks, 1);
-    for (int split = 2; is_gemm && split <= 6 && tiles <= clusters_at_once(processors, split); ++split) {
+    const bool may_split = is_gemm && !(divides_rows(width) && plan.blocks == 1);  // or one consumer sums all
+    for (int split = 2; may_split && split <= 6 && tiles <= clusters_at_once(processors, split); ++split) {
       const i64 cycles = tile_cycles(mm, load, processors, width, plan.blocks, split);
       if (cycles < least && can_split(mm, width, plan.blocks, split)) best = split, least = cycles;
     }
@@ -170,15 +171,19 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
                           (plan.pairing == kShareWeights || steps_of(mm) <= 16);
   const int most_stages = stages_that_fit(plan);
   plan.stores_whole = true;
-  const bool is_free = stages_that_fit(plan) >= lesser(most_stages, 8);
+  const bool is_free = stages_that_fit(plan) >= lesser(most_stages, plan.width > 32 ? 4 : 6);
   if (plan.ending != kGated || !kQuantized) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
   plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
     // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
-    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 32 ? 4 : 8, {3, 4, 6, 8, 10}));
-    plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : 4, {0, 2, 4, 8, 16});
+    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 64   ? 3
+                                                         : plan.width > 32 ? 4
+                                                                           : 6,
+                                                         {3, 4, 6, 8, 10}));
+    const bool is_long = steps_of(mm) >= 24 * plan.split;
+    plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : is_long ? 8 : 4, {0, 2, 4, 8, 16});
   } else if (!is_gemm) {
     plan.stages = lesser(plan.stages, knobs.choose_among(4, {3, 4, 6}));
     if (is_up(plan.ending))

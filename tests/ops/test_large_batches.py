@@ -38,12 +38,14 @@ def ragged_case(mode):
     return case | {"expert_mask": torch.tensor([1, 0, 1, 0, 1, 0])}
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block", "fp8_block_input", "fp8_static", "int8", "int8_input"])
 def test_sorted_input_gives_the_bits_of_gathered_input(target, mode):
     case = ragged_case(mode)
     assert_same_bits(run_with("sorted", target, case), itfs.asm_moe(**target.put(case)))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("mode", ["fp8", "int8_smooth"])
 def test_parts_as_bytes_add_little_error(target, mode):
     case = ragged_case(mode)
