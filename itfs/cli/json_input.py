@@ -20,7 +20,8 @@ MAX_DEPTH = 32
 # An object stays a tuple of pairs, so that a repeated key is seen. A number stays text, so that
 # 4608 and "4608" are one case, and so that no time goes into converting a number that nobody reads.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str, parse_constant=str)
-_TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|([\[{])|([\]}])')
+# It takes in what comes before a token, which is many times faster than searching from each character.
+_TOKEN = re.compile(r'[^"\[\]{}]*(?:("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|([\[{])|([\]}]))')
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # joined files have a BOM inside; DOS tools end with Ctrl-Z
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -100,7 +101,7 @@ class Fields:
             if found == len(keys) or (token[4] and depth <= found):
                 break
             if token[2] and depth == found + 1 and token[1][1:-1].strip().lower() == keys[found]:
-                offset, found = token.start(), found + 1
+                offset, found = token.start(1), found + 1
         return offset
 
 
@@ -169,7 +170,7 @@ def _decode(path: Path, text: str, start: int, limit: int) -> tuple[tuple, int]:
         for token in _TOKEN.finditer(window, 0, length):
             depth += bool(token[3]) - bool(token[4])
             if depth > MAX_DEPTH:
-                raise _error(path, text, start + token.start(), too_deep)
+                raise _error(path, text, start + token.start(3), too_deep)
     return pairs, length
 
 
