@@ -10,6 +10,8 @@ import click
 from itfs import catalogue, settings
 from itfs.catalogue import TARGETS, Config
 from itfs.cli import batch, gemm_list, model_config, options
+from itfs.cli.json_input import InputError
+from itfs.errors import Error
 from itfs.log import logger
 
 _CONFIG_NAMES = [config.name for config in catalogue.configs("cpu")]
@@ -93,8 +95,11 @@ def build(
 )
 def precompile(path: Path, ep: int, jobs: int, archs: list[str], output: Path | None) -> None:
     """Build the libraries that serve FastDeploy's JSONL of GEMMs."""
-    if settings.log_level() is None and settings.log_level("PRE_COMPILE_LOG_LEVEL") is not None:
-        os.environ["ITFS_LOG_LEVEL"] = os.environ["PRE_COMPILE_LOG_LEVEL"]
+    try:
+        if settings.log_level() is None and settings.log_level("PRE_COMPILE_LOG_LEVEL") is not None:
+            os.environ["ITFS_LOG_LEVEL"] = os.environ["PRE_COMPILE_LOG_LEVEL"]
+    except Error as error:
+        raise InputError(str(error)) from None
     gemms = gemm_list.read(path, ep)
     configs = _serving(["gemm"], ["fp8"], archs or local_archs())
     click.echo(

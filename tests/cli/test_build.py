@@ -174,6 +174,11 @@ def test_precompile_checks_the_whole_file_before_it_builds(tmp_path):
     assert not (tmp_path / "b").exists()
 
 
+def test_a_bad_precompile_log_level_is_bad_input():
+    output = itfs("precompile", "--config_file", GEMMS, PRE_COMPILE_LOG_LEVEL="loud", status=2)
+    assert "PRE_COMPILE_LOG_LEVEL must be one of" in output
+
+
 def test_precompile_reduces_lines_to_libraries_without_torch(tmp_path):
     command = ("-X", "importtime", "-m", "itfs", "precompile", "--config_file", GEMMS, "--arch", "cpu")
     output = python(*command, "-o", tmp_path, PRE_COMPILE_LOG_LEVEL="DEBUG")
