@@ -93,8 +93,11 @@ def _verdict(world: World, row: Row, kernel: Kernel, grid: Grid, device_type: st
 
 def table(csv_path: Path) -> str:
     """The CSV as Markdown: a line a mode, a column a kernel, then every reason for a SKIP or FAIL."""
-    with open(csv_path, newline="", encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+    try:
+        with open(csv_path, newline="", encoding="utf-8-sig") as file:  # a spreadsheet may have added a BOM
+            rows = list(csv.DictReader(file))
+    except (csv.Error, UnicodeDecodeError):
+        rows = []
     if not rows or any(row.get(column) is None for row in rows for column in COLUMNS):
         raise ValueError(f"{csv_path} must hold whole rows that `itfs matrix` wrote.")
     cells = defaultdict(list)

@@ -52,8 +52,18 @@ def test_a_hang_is_a_fail(tmp_path):
     assert [row["reason"] for row in read(path)] == ["no answer in 1 s from rank 0, 1"] * 2
 
 
-@pytest.mark.parametrize("text", ["", "a,b\n1,2\n", ",".join(matrix.COLUMNS) + "\nbf16,4\n"])
+def test_table_reads_a_file_that_a_spreadsheet_saved(tmp_path):
+    row = dict.fromkeys(matrix.COLUMNS, "1") | {"success": "PASS"}
+    (tmp_path / "saved.csv").write_text(f"{','.join(row)}\r\n{','.join(row.values())}\r\n", "utf-8-sig")
+    assert "1 PASS" in matrix.table(tmp_path / "saved.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "a,b\n1,2\n", ",".join(matrix.COLUMNS) + "\nbf16,4\n", "x" * 200_000, "\xff"],
+    ids=["empty", "other columns", "cut short", "one long line", "not UTF-8"],
+)
 def test_table_refuses_other_files(tmp_path, text):
-    (tmp_path / "other.csv").write_text(text)
+    (tmp_path / "other.csv").write_text(text, "latin-1")
     with pytest.raises(ValueError, match=r"other\.csv"):
         matrix.table(tmp_path / "other.csv")
