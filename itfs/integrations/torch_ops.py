@@ -101,8 +101,7 @@ def mm_fp8(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None)
 def moe_sorting(
     topk_ids: Tensor, topk_weight: Tensor, num_experts: int, block_size: int, expert_mask: Tensor | None
 ) -> tuple[Tensor, ...]:
-    lengths = (*sorting._lengths(topk_ids, num_experts, block_size), 2)
-    buffers = [topk_ids.new_empty(n, dtype=t) for n, t in zip(lengths, sorting.BUFFERS.values(), strict=True)]
+    buffers = list(sorting.allocate([None] * len(sorting.BUFFERS), topk_ids, num_experts, block_size))
     torch.ops.itfs.moe_sorting(buffers, topk_ids, topk_weight.detach(), num_experts, expert_mask, block_size)
     return tuple(buffers)
 

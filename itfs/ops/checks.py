@@ -83,6 +83,11 @@ def shape(name: str, tensor: Tensor, *accepted: list[int], why: str = "") -> Non
         raise ValueError(f"{name} must be {one_of(accepted)}{why}, got {list(tensor.shape)}.")
 
 
+def at_least(name: str, tensor: Tensor, count: int) -> None:
+    if tensor.numel() < count:
+        raise ValueError(f"{name} must have at least {count} elements, got {list(tensor.shape)}.")
+
+
 def size(what: str, value: int, low: int, high: int, multiple: int = 1) -> None:
     if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
         raise TypeError(f"{what} must be an int, got {type(value).__name__}.")

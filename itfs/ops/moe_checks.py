@@ -14,7 +14,7 @@ from itfs.ops.checks import ceil_div
 from itfs.ops.problem import Problem
 
 OPTIONS = ("a16", "activation", "block_shape", "batch_invariant")
-_REQUIRED = ("hidden_states", "w1", "w2", "topk_weight", "topk_ids")
+REQUIRED = ("hidden_states", "w1", "w2", "topk_weight", "topk_ids")
 _BYTE_SCRATCH = (*checks.BYTES, torch.uint8)
 
 Arguments = Mapping[str, Any]
@@ -22,12 +22,12 @@ Arguments = Mapping[str, Any]
 
 def moe_problem(arguments: Arguments) -> Problem:
     """`arguments` are asm_moe's by name; optional ones may be left out."""
-    tensors = dict.fromkeys(_REQUIRED) | {k: v for k, v in arguments.items() if k not in OPTIONS}
-    device = checks.same_device(tensors, _REQUIRED)
+    tensors = dict.fromkeys(REQUIRED) | {k: v for k, v in arguments.items() if k not in OPTIONS}
+    device = checks.same_device(tensors, REQUIRED)
     sizes = _weight_sizes(arguments["hidden_states"], arguments["w1"], arguments["w2"])
     sizes |= _routing_sizes(arguments, sizes["experts"])
     sizes |= _input_sizes(arguments)
-    sizes |= _output_sizes(arguments)
+    sizes |= output_sizes(arguments)
     sizes |= _scale_sizes(arguments)
     sizes |= _smooth_and_bias_sizes(arguments)
     sizes["activation"] = activation_code(arguments.get("activation", "silu"))
@@ -54,6 +54,17 @@ def output_dtype(hidden_states: Tensor, output: Tensor | None = None) -> torch.d
     if hidden_states.dtype in checks.HALVES:
         return hidden_states.dtype
     return torch.bfloat16 if output is None else output.dtype
+
+
+def output_sizes(arguments: Arguments) -> dict[str, int]:
+    x, output = arguments["hidden_states"], arguments.get("output")
+    if output is None:
+        code = Dtype.FP16 if output_dtype(x) == torch.float16 else Dtype.BF16
+        return {"output_dtype": code, "output_stride": x.shape[1]}
+    checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
+    checks.shape("output", output, list(x.shape), why=" as hidden_states is")
+    stride = checks.output_strides("output", output)[0]
+    return {"output_dtype": checks.dtype_code(output), "output_stride": stride}
 
 
 def columns(weights: Tensor) -> int:
@@ -164,19 +175,7 @@ def _input_sizes(arguments: Arguments) -> dict[str, int]:
 def _check_scratch(name: str, scratch: Tensor | None, dtypes: tuple[torch.dtype, ...], count: int) -> None:
     if scratch is not None:
         checks.dtype(name, scratch, dtypes)
-        if scratch.numel() < count:
-            raise ValueError(f"{name} must have at least {count} elements, got {list(scratch.shape)}.")
-
-
-def _output_sizes(arguments: Arguments) -> dict[str, int]:
-    x, output = arguments["hidden_states"], arguments.get("output")
-    if output is None:
-        code = Dtype.FP16 if output_dtype(x) == torch.float16 else Dtype.BF16
-        return {"output_dtype": code, "output_stride": x.shape[1]}
-    checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
-    checks.shape("output", output, list(x.shape), why=" as hidden_states is")
-    stride = checks.output_strides("output", output)[0]
-    return {"output_dtype": checks.dtype_code(output), "output_stride": stride}
+        checks.at_least(name, scratch, count)
 
 
 def _scale_sizes(arguments: Arguments) -> dict[str, int]:

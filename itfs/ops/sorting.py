@@ -60,14 +60,21 @@ def sort_into(
         call = _cache.add(key, inputs, calls.prepare(problem, DEFAULT))
     if expert_mask is not None and call.on_cpu_target:
         routing.check_mask_values(expert_mask)
-    lengths = _lengths(topk_ids, num_experts, block_size)
-    filled = tuple(
-        topk_ids.new_empty(length, dtype=dtype) if buffer is None else buffer
-        for buffer, length, dtype in zip(buffers, (*lengths, 2), BUFFERS.values(), strict=True)
-    )
+    filled = allocate(buffers, topk_ids, num_experts, block_size)
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *filled))
     call.launch(call.pack(call.stream(), *addresses))
     return filled
+
+
+def allocate(
+    buffers: Sequence[Tensor | None], topk_ids: Tensor, num_experts: int, block_size: int
+) -> tuple[Tensor, ...]:
+    """`buffers`, with a new tensor in place of each None."""
+    lengths = (*_lengths(topk_ids, num_experts, block_size), 2)
+    return tuple(
+        topk_ids.new_empty(length, dtype=dtype) if buffer is None else buffer
+        for buffer, length, dtype in zip(buffers, lengths, BUFFERS.values(), strict=True)
+    )
 
 
 def check_buffers(buffers: Sequence[Tensor | None], topk_ids: Tensor, num_experts: int) -> None:
@@ -76,8 +83,7 @@ def check_buffers(buffers: Sequence[Tensor | None], topk_ids: Tensor, num_expert
         if buffer is not None:
             checks.dtype(name, buffer, [dtype])
             checks.dense(name, buffer)
-            if buffer.numel() < length:
-                raise ValueError(f"{name} must have at least {length} elements, got {list(buffer.shape)}.")
+            checks.at_least(name, buffer, length)
 
 
 def _lengths(topk_ids: Tensor, num_experts: int, block_size: int) -> tuple[int, int, int]:

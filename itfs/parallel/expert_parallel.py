@@ -97,7 +97,7 @@ class ExpertParallel:
             if arguments.get(name) is not None:
                 raise ValueError(f"{name} must be None: ExpertParallel routes the tokens itself.")
         tensors = {name: value for name, value in arguments.items() if name not in moe_checks.OPTIONS}
-        checks.same_device(tensors, required=("hidden_states", "w1", "w2", "topk_weight", "topk_ids"))
+        checks.same_device(tensors, moe_checks.REQUIRED)
         checks.addressable(tensors)
         _check_tokens(arguments, self._max_tokens)
         _check_workspace(arguments)
@@ -197,9 +197,7 @@ def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:
         blocks = checks.ceil_div(x.shape[1], 128)
         checks.shape("a8_scale", arguments["a8_scale"], [len(x), 1], [len(x), blocks])
     if output is not None:
-        checks.dtype("output", output, [x.dtype] if x.dtype in checks.HALVES else checks.HALVES)
-        checks.shape("output", output, list(x.shape), why=" as hidden_states is")
-        checks.output_strides("output", output)
+        moe_checks.output_sizes(arguments)
         checks.in_place_or_apart(x, output)
 
 
