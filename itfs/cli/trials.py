@@ -72,7 +72,7 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
     if layer.ranks > 1:
         case["expert_mask"] = (torch.arange(layer.all_experts, device=device) < layer.experts).int()
         case["topk_ids"][0, 0] = 0  # a few tokens might miss this rank, leaving nothing to check or time
-    return (_rows(case, slice(count)) for count in tokens)
+    return (cases.token_rows(case, slice(count)) for count in tokens)
 
 
 def gemm_calls(n: int, k: int, rows: list[int], device: torch.device) -> list[Callable[[], object]]:
@@ -97,7 +97,7 @@ def run_moe(case: Case) -> tuple[float, float, str]:
     with calls.recorded() as seen:
         got = itfs.asm_moe(**case)
     rows = slice(None, None, -(-len(got) // _CHECKED_TOKENS))
-    sample = _rows(case, rows)
+    sample = cases.token_rows(case, rows)
     want = reference.moe(**sample)
     problem, choice = seen[0]
     error = reference.worst_row_error(got[rows], want)
@@ -167,11 +167,6 @@ def _try_sorting(device: torch.device) -> None:
     want = [(slot << 24 | t, ids[t][slot], weight[t][slot]) for t in range(tokens) for slot in range(topk)]
     if sorted(got) != sorted(want):
         raise Error(f"the tokens are sorted wrongly on {device}")
-
-
-def _rows(case: Case, rows: slice) -> Case:
-    by_token = ("hidden_states", "a8_scale", "topk_ids", "topk_weight")
-    return {name: value[rows] if name in by_token else value for name, value in case.items()}
 
 
 def _arch_or_none(device: torch.device) -> str | None:

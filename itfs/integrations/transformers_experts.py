@@ -1,22 +1,15 @@
 """`experts_implementation="itfs"` for transformers."""
 
 import ctypes
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from itfs.ops import reference
 from itfs.ops.moe import asm_moe
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "relu2": lambda u: F.relu(u).square(),
-}
+_ACTIVATIONS = {code.name.lower(): function for code, function in reference.ACTIVATIONS.items()}
 
 
 def register_transformers() -> None:

@@ -129,6 +129,12 @@ def routing(
     return {"topk_weight": chosen.softmax(dim=1), "topk_ids": (ids % experts).int()}
 
 
+def token_rows(case: dict[str, Any], rows: slice) -> dict[str, Any]:
+    """asm_moe's arguments for some of a case's tokens."""
+    by_token = ("hidden_states", "a8_scale", "topk_ids", "topk_weight")
+    return {name: value[rows] if name in by_token else value for name, value in case.items()}
+
+
 def gemm_case(
     layout: str = "normal",
     *,

@@ -16,7 +16,7 @@ from itfs.ops.moe_checks import activation_code, output_dtype, scale_block
 BOUND_16_BIT, BOUND_INT8, BOUND_FP8 = 0.01, 0.05, 0.08
 BOUND_GEMM = 0.01
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
@@ -119,7 +119,7 @@ def _expert(case: Case, expert: int, w1: Tensor, w2: Tensor, x: Tensor, rounded:
         x = _rounded(case, x)
     u = x @ w1.T + optional("w1_bias", 0)
     inter = w2.shape[1]
-    h = _ACTIVATIONS[activation_code(case.get("activation", "silu"))](u[:, :inter])
+    h = ACTIVATIONS[activation_code(case.get("activation", "silu"))](u[:, :inter])
     h = (h * u[:, inter:] if u.shape[1] > inter else h) * optional("fc2_smooth_scale", 1)
     y = (_rounded(case, h) if rounded else h) @ w2.T + optional("w2_bias", 0)
     return _rounded_to_16_bits(case, y) if rounded else y

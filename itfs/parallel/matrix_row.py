@@ -12,7 +12,6 @@ from itfs.ops.moe import asm_moe
 from itfs.parallel.expert_kernels import Kernel
 from itfs.parallel.expert_parallel import ExpertParallel
 
-_PER_TOKEN = ("hidden_states", "a8_scale", "topk_weight", "topk_ids")
 _PER_EXPERT = (
     "w1",
     "w2",
@@ -74,8 +73,8 @@ def evaluate(row: Row, kernel: Kernel, sizes: Sizes, device_type: str) -> Outcom
 
 def shard(case: dict[str, Any], tokens: slice, experts: range) -> dict[str, Any]:
     """One rank's part of asm_moe's arguments."""
-    parts = dict.fromkeys(_PER_TOKEN, tokens) | dict.fromkeys(_PER_EXPERT, slice(experts.start, experts.stop))
-    return {name: value[parts[name]] if name in parts else value for name, value in case.items()}
+    weights = {name: case[name][experts.start : experts.stop] for name in _PER_EXPERT if name in case}
+    return cases.token_rows(case, tokens) | weights
 
 
 @functools.lru_cache(maxsize=1)  # rows come sorted by mode and topk
