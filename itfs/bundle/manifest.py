@@ -63,13 +63,6 @@ class Manifest(NamedTuple):
             return path
         raise Error(f"bundle {self.folder}: {entry.path} {problem}. Copy or build the bundle again.")
 
-    def require_this_host(self) -> None:
-        if self.host != platform.machine():
-            raise Error(
-                f"bundle {self.folder} is for {self.host} hosts, and this one is {platform.machine()}. "
-                f"Build a separate bundle on a {platform.machine()} machine."
-            )
-
     def encode(self) -> bytes:
         files = {role: entry._asdict() for role, entry in sorted(self.entries.items())}
         return (json.dumps({"format": FORMAT, "host": self.host, "files": files}, indent=2) + "\n").encode()
@@ -94,6 +87,16 @@ def read(folder: str | os.PathLike[str]) -> Manifest:
         raise ValueError('expected an object with "format", "host" and "files"')
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not a valid bundle manifest: {error}") from None
+
+
+def read_for_this_host(folder: str | os.PathLike[str]) -> Manifest:
+    bundle, host = read(folder), platform.machine()
+    if bundle.host != host:
+        raise Error(
+            f"bundle {bundle.folder} is for {bundle.host} hosts, and this one is {host}. "
+            f"Build a separate bundle on a {host} machine."
+        )
+    return bundle
 
 
 def _entry(role: str, value: object) -> Entry:

@@ -30,7 +30,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
     """Serves later calls from this bundle, ahead of those loaded before and of ITFS_BUNDLE's."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the path of a bundle's folder, got {type(path).__name__}.")
-    _folders.insert(0, str(_open(path).folder))
+    _folders.insert(0, str(manifest.read_for_this_host(path).folder))
     for listener in _listeners:
         listener()
 
@@ -42,7 +42,7 @@ def on_load(listener: Callable[[], None]) -> None:
 
 def loaded() -> list[Manifest]:
     """The bundles in the order of search. Read afresh, since a running server's may be rebuilt."""
-    return [_open(folder) for folder in dict.fromkeys([*_folders, *settings.bundles()])]
+    return [manifest.read_for_this_host(folder) for folder in dict.fromkeys([*_folders, *settings.bundles()])]
 
 
 def lookup(config: Named) -> Path | None:
@@ -63,9 +63,3 @@ def tuning_files() -> list[Path]:
         except Error as error:
             warnings.warn(f"Ignoring a tuning file: {error}", stacklevel=1)
     return paths
-
-
-def _open(folder: str | os.PathLike[str]) -> Manifest:
-    bundle = manifest.read(folder)
-    bundle.require_this_host()
-    return bundle

@@ -25,9 +25,7 @@ def existing(folder: Path) -> Manifest:
     """The bundle that is in `folder`, or an empty one."""
     if not os.path.lexists(folder / manifest.FILE_NAME):
         return Manifest(Path(os.path.realpath(folder)), platform.machine(), {})
-    bundle = manifest.read(folder)
-    bundle.require_this_host()
-    return bundle
+    return manifest.read_for_this_host(folder)
 
 
 def add(folder: Path, contents: Mapping[str, Content]) -> Manifest:

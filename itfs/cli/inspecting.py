@@ -149,8 +149,7 @@ def _cache_summary() -> str:
 
 
 def _bundle_summary(folder: str) -> str:
-    bundle = manifest.read(folder)
-    bundle.require_this_host()
+    bundle = manifest.read_for_this_host(folder)
     return f"{folder}: {', '.join(role for role in bundle.entries if role != manifest.HEADER)}"
 
 
