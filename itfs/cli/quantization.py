@@ -87,6 +87,6 @@ def _block(config: Fields, key: str) -> tuple[int, int]:
 
 
 def _in_blocks(weights: str, block: tuple[int, int], a16: bool = False) -> Quantization:
-    if block == (128, 128) and f"{weights}_block" in MODE_NAMES:
+    if block == (128, 128):
         return Quantization(f"{weights}_block", a16=a16)
     return Quantization(weights, block, a16)

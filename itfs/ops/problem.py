@@ -40,9 +40,9 @@ class Problem:
         """Raises ValueError if `choice` can't serve this problem."""
         return self.library(choice).plan(self.outline(choice))
 
-    def tactics(self, fixed_n_k: bool = False) -> list[int]:
+    def tactics(self) -> list[int]:
         """The tactics worth trying, the default first."""
-        return self.library(Choice(0, fixed_n_k)).tactics(self.outline())
+        return self.library().tactics(self.outline())
 
     def present(self) -> list[str]:
         """The C ABI's addresses that are not null."""

@@ -15,7 +15,7 @@ from itfs.build.kernels import Binary
 from itfs.build.launcher import Launcher
 from itfs.bundle import manifest, writer
 from itfs.catalogue import TARGETS
-from itfs.runtime import devices, library, shortcuts
+from itfs.runtime import devices, library, memo, shortcuts
 
 # By a ctypes type's own code, which is also struct's. A tensor is its address.
 _C_TYPES = {
@@ -50,7 +50,7 @@ class _Variant:
 
 
 _prepared: dict[tuple["Kernel", torch.device], tuple[library.Library, Callable[[], int], int]]
-_prepared = library.call_cache()
+_prepared = memo.call_cache()
 
 
 class Kernel:

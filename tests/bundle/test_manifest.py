@@ -10,7 +10,7 @@ import itfs
 from itfs import bundle
 from itfs.bundle import manifest, search, writer
 from itfs.catalogue import Config
-from itfs.runtime import library
+from itfs.runtime import memo
 from tests.cli.processes import contents, python
 
 SORTING = Config("sorting", "", "cpu")
@@ -45,7 +45,7 @@ def test_the_last_loaded_bundle_comes_first_and_then_the_variable_s(tmp_path, mo
 
 
 def test_loading_makes_calls_look_again(tmp_path):
-    prepared = library.call_cache()
+    prepared = memo.call_cache()
     prepared["call"] = "library"
     itfs.load_bundle(make(tmp_path))
     assert not prepared

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import itfs
-from itfs.runtime import devices, library, shortcuts
+from itfs.runtime import devices, library, memo, shortcuts
 
 CPU = torch.device("cpu")
 
@@ -50,7 +50,7 @@ def test_a_device_without_kernels_is_named_beside_the_supported_ones(arch_for):
 
 
 def test_overrides_nest_and_forget_prepared_calls():
-    prepared = library.call_cache()
+    prepared = memo.call_cache()
     with devices.override(CPU, "gfx942", "outer.so"):
         with devices.override(CPU, "sm_80"):
             prepared["call"] = devices.arch_of(CPU)
