@@ -179,9 +179,10 @@ template <Dtype kDtype, int kWords, class Sums> ITFS_DEVICE Sums mfma(const u32*
 #undef ITFS_MFMA
 }
 
-// Multiplies kWords words of each operand from each lane: any dtype but int4.
+// Multiplies kWords words of each operand from each lane.
 template <Dtype kDtype, int kWords>
 ITFS_DEVICE void mma_words(float (&sums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+  static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
   constexpr int kAtOnce = lesser(kWords, kNativeFp8 == kFp8fnuz ? 2 : kDtype == kFp8 ? 8 : 4);
   Vector<float, 4> floats = {sums[0], sums[1], sums[2], sums[3]};
   Vector<int, 4> integers = {};

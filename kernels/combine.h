@@ -29,7 +29,9 @@ template <bool kBytes> ITFS_DEVICE void combine(const Combine& p) {
   const int token = block_x(), unit = block_y() * kCombineThreads / kResults + thread_index(),
             units = p.n / kColumns;
   const int rows = rows_of_slots(p, token);
-  const auto address = [&](int row, int unit) { return p.parts + (row * i64(units) + unit) * sizeof(Unit); };
+  const auto address = [&](int row, int unit) {
+    return p.parts + row * i64(p.parts_stride) + unit * sizeof(Unit);
+  };
   float sums[kResults][8] = {};
   for (int first = 0; first < p.routing.topk; first += kAtOnce) {
     Unit parts[kAtOnce] = {};
@@ -58,7 +60,8 @@ template <bool kBytes> ITFS_DEVICE void combine(const Combine& p) {
     // Every eight lanes have read a line of each row, and each lane drops one of those.
     sync_warp();
     const int row = read_lane(rows, first + unit % kAtOnce);
-    if (units % 8 == 0 && row >= 0 && unit < units) discard_line(address(row, unit / 8 * 8));
+    if (p.parts_stride % kLineBytes == 0 && row >= 0 && unit / 8 * 8 < units)
+      discard_line(address(row, unit / 8 * 8));
   }
   Unit* const out = reinterpret_cast<Unit*>(p.out + token * p.out_stride) + unit * kResults;
 #pragma unroll

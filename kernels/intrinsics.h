@@ -1,4 +1,4 @@
-// Picks the vendor's intrinsics. Each header defines the same names, and nothing else differs.
+// Picks the vendor's intrinsics. Each header defines the names that the portable kernels use.
 #pragma once
 
 #if defined(ITFS_EMULATED)

@@ -203,9 +203,10 @@ template <Dtype kDtype> ITFS_DEVICE void mma(float (&sums)[4], const u32 (&w)[kL
       : code(sums[0]), code(sums[1]), code(sums[2]), code(sums[3])      \
       : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "r"(x[i]), "r"(x[i + 1]))
 
-// Multiplies kWords words of each operand from each lane: any dtype but int4.
+// Multiplies kWords words of each operand from each lane.
 template <Dtype kDtype, int kWords>
 ITFS_DEVICE void mma_words(float (&sums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+  static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
   int integers[4] = {};
 #pragma unroll
   for (int i = 0; i < kWords; i += 2) {

@@ -21,6 +21,7 @@ enum Layout : int { kBatched, kContiguous, kMasked, kOffsets };
 
 constexpr int kScaleShift = 7;
 constexpr int kScaleBlock = 1 << kScaleShift;  // columns that share a scale of the activations
+constexpr int kLineBytes = 128;                // of the caches
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxGlobalExperts = 4096;
 constexpr int kMaxTopk = 32;
@@ -31,7 +32,10 @@ template <class T, class U> ITFS_SHARED_CODE T ceil_div(T a, U b) { return (a + 
 template <class T, class U> ITFS_SHARED_CODE T round_up(T a, U b) { return ceil_div(a, b) * b; }
 
 // The rows of scales that lie [blocks of k, rows] are padded, so that the copy engine can take them.
-ITFS_SHARED_CODE int scale_pitch(int rows) { return (rows + 3) & ~3; }
+ITFS_SHARED_CODE int scale_pitch(int rows) { return round_up(u32(rows), 4); }
+
+// Where the low-latency layout keeps a row of weights.
+ITFS_SHARED_CODE int prepared_row(int row) { return row / 32 * 32 + row % 4 * 8 + row % 32 / 4; }
 
 ITFS_SHARED_CODE int bits_of(Dtype dtype) {
   if (dtype == kInt4) return 4;
@@ -146,7 +150,7 @@ enum StreamForm : int {
   kUsual,
   kBlocks,  // over 8 rows, and scales that vary along K: in kUsual, such rows have one scale each
   kFine,    // scale blocks are narrower than 128
-  kLight,   // fewer registers, so that a third block on the SM hides the fixed costs of short rows
+  kLight,   // fewer registers, so that a third block on the SM hides the fixed costs of int4's short rows
 };
 
 #ifdef ITFS_WEIGHTS
@@ -169,11 +173,11 @@ constexpr int kStreamLargeSharedBytes = 77 * 1024;
 struct Stream {
   Matmul mm;
   Routing routing;
-  bool by_pair;                       // blocks are numbered by pair, there being fewer pairs than experts
-  int split_shift;                    // 1 << split_shift warps divide K between them
-  int warp_shift, block_shift;        // log2 of the output columns of a warp (16 or 32) and of a block
-  int prefetch_from, prefetch_bytes;  // the part of each row of weights that is sent ahead to L2
-  bool rows_are_pairs;                // the up projection's x has a row for each pair
+  bool by_pair;                 // blocks are numbered by pair, there being fewer pairs than experts
+  int split_shift;              // 1 << split_shift warps divide K between them
+  int warp_shift, block_shift;  // log2 of the output columns of a warp (16 or 32) and of a block
+  int prefetch_bytes;           // of each row of a GEMM's weights, sent ahead to L2
+  bool rows_are_pairs;          // the up projection's x has a row for each pair
 };
 
 // ---- Sorting pairs by expert, and quantising the input, for the many-row mainloops.
@@ -198,7 +202,8 @@ struct Prepare {
 
   Input x;
   int k;
-  u8* out;  // [rows, k]; null when the input is used as it is
+  u8* out;         // [rows, k]; null when the input is used as it is
+  int out_stride;  // in bytes
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]; for sorted rows, [k / 128, scale_pitch(rows)]
   bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
@@ -221,6 +226,7 @@ struct Combine {
   i64 out_stride;
   Dtype dtype;
   int n;
+  int parts_stride;  // in bytes
 };
 
 }  // namespace itfs

@@ -28,23 +28,27 @@ ITFS_DEVICE ScaledUnit quantize_unit(const Input& x, const float (&values)[8], f
   return result;
 }
 
-ITFS_DEVICE u64 bytes_of(const ScaledUnit& narrow) {
-  return narrow.unit.words[0] | u64(narrow.unit.words[1]) << 32;
+// A unit of input as the tensor cores take it. 8-bit values fill half of it. A whole warp calls it.
+ITFS_DEVICE ScaledUnit to_operand(const Prepare& p, const Input& x, const ScaledUnit& raw, int smooth_index) {
+  float values[8];
+  const float scale = decode_unit(x, raw, smooth_index, values);
+  return kQuantized ? quantize_unit(x, values, scale, p.long_blocks)
+                    : ScaledUnit{pack_unit(kWeights, values)};
 }
 
-ITFS_DEVICE void store_quantized(const Prepare& p, int row, int column, const ScaledUnit& narrow) {
-  if (column >= p.k) return;
-  const int block = column >> kScaleShift, within = column & (kScaleBlock - 1);
-  *reinterpret_cast<u64*>(p.out + (row * i64(p.k) << p.spread) +
-                          ((block * kScaleBlock << p.spread) + within)) = bytes_of(narrow);
-  if (within == 0) p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + block] = narrow.scale;
-}
+ITFS_DEVICE u8* out_row(const Prepare& p, int row) { return p.out + row * i64(p.out_stride); }
 
-ITFS_DEVICE void store_widened(const Prepare& p, int row, int column, const ScaledUnit& wide) {
-  if (column >= p.k) return;
-  reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = wide.unit;
-  if (column % kScaleBlock == 0)
-    p.out_scales[row * i64(ceil_div(p.k, kScaleBlock)) + column / kScaleBlock] = wide.scale;
+// `scale_index`: where the scale of the unit's block goes.
+ITFS_DEVICE void store_operand(const Prepare& p, int row, int column, i64 scale_index,
+                               const ScaledUnit& operand) {
+  if constexpr (kQuantized) {
+    const int within = column & (kScaleBlock - 1);
+    *reinterpret_cast<u64*>(out_row(p, row) + (((column - within) << p.spread) + within)) =
+        operand.unit.words[0] | u64(operand.unit.words[1]) << 32;
+    if (within == 0) p.out_scales[scale_index] = operand.scale;
+  } else {
+    reinterpret_cast<Unit*>(out_row(p, row))[column >> 3] = operand.unit;
+  }
 }
 
 // Rewrites kUnits units of each lane, from column `first`.
@@ -60,16 +64,15 @@ ITFS_DEVICE void rewrite_units(const Prepare& p, const Input& x, bool widens, in
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
     const int column = first + i * kLanes * 8, smooth_index = expert * p.k + lesser(column, p.k - 8);
+    const i64 scale_index = row * i64(ceil_div(p.k, kScaleBlock)) + (column >> kScaleShift);
+    const ScaledUnit ready =
+        widens ? widen_unit(x, raw[i], smooth_index) : to_operand(p, x, raw[i], smooth_index);
+    if (column >= p.k) continue;
     if (widens) {
-      store_widened(p, row, column, widen_unit(x, raw[i], smooth_index));
-      continue;
-    }
-    float values[8];
-    const float scale = decode_unit(x, raw[i], smooth_index, values);
-    if constexpr (kQuantized) {
-      store_quantized(p, row, column, quantize_unit(x, values, scale, p.long_blocks));
-    } else if (column < p.k) {
-      reinterpret_cast<Unit*>(p.out)[(row * i64(p.k) + column) / 8] = pack_unit(kWeights, values);
+      reinterpret_cast<Unit*>(out_row(p, row))[column >> 3] = ready.unit;
+      if (column % kScaleBlock == 0) p.out_scales[scale_index] = ready.scale;
+    } else {
+      store_operand(p, row, column, scale_index, ready);
     }
   }
 }
@@ -118,7 +121,7 @@ ITFS_DEVICE void widen_row(const Prepare& p, int row) {
       for (int i = 0; i < 8; ++i) largest = max_or_nan(largest, magnitude(values[i] *= varies ? scale : 1));
       if (pass == 0) continue;
       const float undo = fit_to_fp16(values, largest);
-      reinterpret_cast<Unit*>(p.out + row * 2 * i64(p.k))[column >> 3] =
+      reinterpret_cast<Unit*>(out_row(p, row))[column >> 3] =
           in_weight_order<kWeights>(pack_unit(kFp16, values));
       if (column == 0) p.out_scales[row] = undo * (varies ? 1 : scale);
     }

@@ -100,7 +100,4 @@ ITFS_DEVICE int source_row(const Matmul& mm, const Tile& tile, int row) {
   return mm.groups.layout == kContiguous && load_integer(mm.groups.selector, row) != tile.group ? -1 : row;
 }
 
-// Where the low-latency layout keeps a row of weights.
-ITFS_DEVICE int prepared_row(int row) { return row / 32 * 32 + row % 4 * 8 + row % 32 / 4; }
-
 }  // namespace itfs

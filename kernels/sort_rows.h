@@ -5,16 +5,6 @@
 
 namespace itfs {
 
-// A unit of input as the tile kernel multiplies it. 8-bit values fill half of it.
-ITFS_DEVICE ScaledUnit to_operand(const Prepare& p, const ScaledUnit& raw, int smooth_index) {
-  const Input& x = p.x;
-  if (x.dtype == (kQuantized ? kNarrow : kWeights) && !x.smooth.data) return raw;
-  float values[8];
-  const float scale = decode_unit(x, raw, smooth_index, values);
-  return kQuantized ? quantize_unit(x, values, scale, p.long_blocks)
-                    : ScaledUnit{pack_unit(kWeights, values)};
-}
-
 // One warp copies kPrepareColumns of a token, from column `first`, for each of its slots.
 ITFS_DEVICE void copy_to_slots(const Prepare& p, int token, int first) {
   const Input& x = p.x;
@@ -22,6 +12,7 @@ ITFS_DEVICE void copy_to_slots(const Prepare& p, int token, int first) {
   const Routing& routing = p.routing;
   const int pitch = scale_pitch(routing.tokens * routing.topk), first_pair = token * routing.topk;
   const int rows = lane_index() < routing.topk ? p.row_of_pair[first_pair + lane_index()] : -1;
+  const bool is_operand = x.dtype == (kQuantized ? kNarrow : kWeights) && !x.smooth.data;
   ScaledUnit raw[kUnits] = {}, ready[kUnits];
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
@@ -34,20 +25,16 @@ ITFS_DEVICE void copy_to_slots(const Prepare& p, int token, int first) {
       const int expert =
           x.smooth.data ? local_expert(routing, expert_of_pair(routing, first_pair + slot)) : 0;
 #pragma unroll
-      for (int i = 0; i < kUnits; ++i)
-        ready[i] = to_operand(p, raw[i], expert * p.k + lesser(first + i * kLanes * 8, p.k - 8));
+      for (int i = 0; i < kUnits; ++i) {
+        const int smooth_index = expert * p.k + lesser(first + i * kLanes * 8, p.k - 8);
+        ready[i] = is_operand ? raw[i] : to_operand(p, x, raw[i], smooth_index);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
       const int column = first + i * kLanes * 8;
       if (row < 0 || column >= p.k) break;
-      const i64 unit = row * i64(p.k / 8) + (column >> 3);
-      if constexpr (kQuantized) {
-        reinterpret_cast<u64*>(p.out)[unit] = bytes_of(ready[i]);
-        if (column % kScaleBlock == 0) p.out_scales[(column >> kScaleShift) * pitch + row] = ready[i].scale;
-      } else {
-        reinterpret_cast<Unit*>(p.out)[unit] = ready[i].unit;
-      }
+      store_operand(p, row, column, (column >> kScaleShift) * pitch + row, ready[i]);
     }
   }
 }

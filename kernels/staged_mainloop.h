@@ -69,8 +69,6 @@ template <int kRows, int kGrowth> class Courier {
   Unit held_[kLoads];
 };
 
-ITFS_DEVICE Unit unit_of(const u32* words) { return {{words[0], words[1], words[2], words[3]}}; }
-
 // Read as fnuz, an e4m3fn byte has half its value. Only -0 and NaN need new bytes.
 ITFS_DEVICE Unit halved_as_fnuz(const u32* words) {
   constexpr u32 kSigns = 0x80808080, kSizes = 0x7f7f7f7f, kOnes = 0x01010101;
@@ -122,7 +120,7 @@ template <StagedMode kMode> class StagedLoop {
     // A lane loads one scale of each operand, and the warp shares them by shuffles.
     const int lane = lane_index(), w_scale_row = weights.row(first_weight() + lane % 4 * 16);
     const int x_scale_row = x_row(first_token() + lane);
-    const float* x_scales = static_cast<const float*>(mm.x.scales.values.data);
+    [[maybe_unused]] const float* x_scales = static_cast<const float*>(mm.x.scales.values.data);
     u32 w_scale = 0;
     float x_scale = 1;
     const auto load = [&](int k) {

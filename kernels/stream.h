@@ -155,13 +155,13 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if (p_.prefetch_bytes == 0) return;
     const int lane = lane_index(), row = row_of_lane();
     if ((lane & ((1 << p_.split_shift) - 1)) != work_.part || row < 0) return;
-    if (kRole == kGemm && mm_.prepared) {
+    if (mm_.prepared) {
 #pragma unroll 1
       for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
         prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0] / 32 * 32) * kStepBytes, 32 * kStepBytes);
       }
     } else {
-      prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride + p_.prefetch_from, p_.prefetch_bytes);
+      prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride, p_.prefetch_bytes);
     }
   }
 
@@ -202,7 +202,6 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if constexpr (kRole == kGemm) {
       scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
     } else if (group >= 0) {
-      prefetch_weights(group);
       const int row = row_of_lane();
       const Scales& scales = mm_.channel_scales;
       if (kQuantized && row >= 0 && scales.values.data) {
@@ -318,7 +317,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream
     ITFS_DYNAMIC_SHARED(Unit, memory);
     StreamBlock<kRole, kRows, kForm>(p, *reinterpret_cast<Shared*>(memory)).run();
 #endif
-  } else if constexpr (kQuantized || kForm == kUsual) {
+  } else if constexpr (kForm == kUsual || (kForm == kLight ? kWeights == kInt4 : kQuantized)) {
     ITFS_BLOCK_SHARED Shared shared;
     StreamBlock<kRole, kRows, kForm>(p, shared).run();
   }
@@ -326,6 +325,6 @@ template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream
 
 }  // namespace itfs
 
-// Empty for a form that 16-bit weights never need.
+// Empty for a form that these weights never need.
 #define ITFS_STREAM_KERNEL(name, role, rows, form) \
   ITFS_KERNEL(name, Stream, kStreamThreads, form == kLight ? 3 : 2) { stream<role, rows, form>(p); }

@@ -5,7 +5,7 @@
 namespace itfs {
 
 constexpr int kStreamThreads = kStreamWarps * kLanes;
-constexpr int kStreamMaxRows = 32;  // of activations, at a time
+constexpr int kStreamMaxRows = 32;  // of activations: 24, rounded up to AMD's tiles of 16
 constexpr int kStep = kScaleBlock;
 
 #ifdef ITFS_HOPPER

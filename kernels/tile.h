@@ -23,7 +23,7 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
     if (kIsGemm) make(control.summed[warp], 1);
   } else if (slot < kTileSlots) {
     make(control.placed[slot], kLanes);
-    make(control.filled[slot], kLanes);
+    make(control.filled[slot], 2 * kLanes);
     make(control.freed[slot], 4 * Block::kConsumers + 1 + copy_warps);
   } else {
     make(control.wants_tile, 1);
@@ -100,6 +100,7 @@ ITFS_DEVICE void run_matmul(const Tiled& p, int warp, RowTally& tally) {
   }
 }
 
+// This and tile_layer() are templates, so that a binary which has no use for them never compiles them.
 template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer& p, int warp) {
   RowTally tally;
   p.up.mm.gated ? run_matmul<kProduces, kGated, 128>(p.up, warp, tally)

@@ -5,6 +5,20 @@
 
 namespace itfs {
 
+// Read through one lane, so that the compiler keeps what follows from it in uniform registers.
+ITFS_DEVICE Tile uniform_tile(const Slot& slot) {
+  const Tile& tile = slot.tile;
+  return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
+          read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};
+}
+
+// A consumer's part of a tile.
+struct Seat {
+  int share;                // of the weights
+  int first_block, blocks;  // of rows
+  bool has_neighbour;       // the other consumer has more columns of the same rows
+};
+
 template <Ending kEnd, int kHalfWidth> struct TileBlock {
   static constexpr Ending kEnding = kEnd;
   static constexpr bool kIsUp = is_up(kEnding), kIsDown = !kIsGemm && !kIsUp;
@@ -17,13 +31,6 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
 
   const Tiled& p;
   TileControl& control;
-
-  // Which share of the weights a consumer's warp has, and its first block of rows.
-  static ITFS_DEVICE int share_of(int warp) { return divides_rows(kWidth) ? 0 : warp / 4; }
-  static ITFS_DEVICE int first_block_of(int warp) { return divides_rows(kWidth) ? warp / 4 : 0; }
-  static ITFS_DEVICE int first_row_of(int warp) {
-    return first_block_of(warp) * kTileBlockRows + warp % 4 * 16;
-  }
 
 #ifdef ITFS_FIXED_N
   ITFS_DEVICE int n() const { return ITFS_FIXED_N; }
@@ -51,10 +58,6 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
   // Where a tile's first row is among a stage's scales of x.
   ITFS_DEVICE int scale_skew(int first_row) const { return has_bulk_scales() ? first_row & 3 : 0; }
 
-  ITFS_DEVICE bool is_affine() const {
-    if (kIsGemm) return p.mm.alpha || p.mm.host_alpha != 1;
-    return (kQuantized && p.mm.channel_scales.values.data) || p.mm.bias.data;
-  }
   // Columns past the last must be zero before they can enter a block's scale.
   ITFS_DEVICE bool has_column_factors() const {
     return kIsUp && (p.mm.out_smooth.data || (kQuantized && n() % kScaleBlock));
@@ -72,6 +75,19 @@ template <Ending kEnd, int kHalfWidth> struct TileBlock {
   }
 
   ITFS_DEVICE int first_column(const Tile& tile) const { return tile.column * kTileColumns; }
+
+  ITFS_DEVICE bool has_two_shares(const Tile& tile) const {
+    return column_shares(kWidth) == 2 && first_column(tile) + kColumns < n();
+  }
+
+  // A tile whose second share would lie past the last column has its rows divided instead.
+  ITFS_DEVICE Seat seat_of(const Tile& tile, int consumer) const {
+    const int blocks = ceil_div(u32(tile.rows), kTileBlockRows);
+    if (kConsumers == 1) return {0, 0, blocks, false};
+    if (has_two_shares(tile)) return {consumer, 0, blocks, true};
+    const int half = kTileMaxBlocks > 2 && blocks > 2 ? 2 : 1;
+    return {0, consumer * half, lesser(greater(blocks - consumer * half, 0), half), false};
+  }
 
   // The output column, and the row of w, behind row i of a stage's weights.
   ITFS_DEVICE int column_of(const Tile& tile, int i) const {

@@ -1,4 +1,4 @@
-// The tile kernel's mainloop. Each of two warpgroups multiplies half of a tile: see divides_rows().
+// The tile kernel's mainloop. Each of two warpgroups multiplies half of a tile: see seat_of().
 #pragma once
 #include "tile_epilogue.h"
 #include "wgmma.h"
@@ -65,31 +65,29 @@ template <class Block> class TileConsumer {
     for (Ring slots;; slots.advance(kTileSlots)) {
       wait(control_.placed[slots.index], slots.phase);
       const Slot& slot = control_.slots[slots.index];
-      const int group = read_lane(slot.tile.group, 0);
-      const int rows = read_lane(slot.tile.rows, 0);
-      if (group < 0) break;
-      if (Block::kIsUp) tally.count(block_.p, group, rows);
-      const int blocks =
-          lesser(ceil_div(rows, kTileBlockRows) - Block::first_block_of(warp_), int(kMostBlocks));
+      const Tile tile = uniform_tile(slot);
+      if (tile.group < 0) break;
+      if (Block::kIsUp) tally.count(block_.p, tile.group, tile.rows);
+      seat_ = block_.seat_of(tile, warp_ / 4);
+      const int blocks = seat_.blocks, first_row = seat_.first_block * kTileBlockRows + warp_ % 4 * 16;
       if (block_.has_scale_table()) wait(control_.filled[slots.index], slots.phase);
-      if (kQuantized) find_scales(slot);
+      if (kQuantized) find_scales(slot, tile, first_row);
 
       Sums sums = {};
       if (kMostBlocks > 2 && blocks == 3) {
         multiply<kMostBlocks>(sums);
       } else if (kMostBlocks > 1 && blocks == 2) {
         multiply<lesser(2, int(kMostBlocks))>(sums);
-      } else if (!kIsGemm || blocks == 1) {
+      } else if (blocks == 1) {
         multiply<1>(sums);
       } else {
-        multiply<0>(sums);
+        skip_steps();
       }
 
-      const int own_blocks =
-          greater(lesser(ceil_div(rows - Block::first_row_of(warp_), kTileBlockRows), blocks), 0);
+      const int own_blocks = greater(lesser(ceil_div(tile.rows - first_row, kTileBlockRows), blocks), 0);
       if (block_.split() > 1 && !sum_across_cluster(sums, own_blocks)) break;
       wait(control_.filled[slots.index], slots.phase);
-      epilogue.finish(slot, own_blocks, sums);
+      epilogue.finish(slot, seat_, own_blocks, sums);
       sync_warp();
       if (lane_index() == 0) arrive(control_.freed[slots.index]);
     }
@@ -97,8 +95,18 @@ template <class Block> class TileConsumer {
   }
 
  private:
+  // For a seat with no rows.
+  ITFS_DEVICE void skip_steps() {
+#pragma unroll 1
+    for (int left = steps_; left > 0; --left, next_stage()) {
+      wait(control_.full[stages_.index], stages_.phase);
+      sync_warp();
+      release(stages_.index);
+    }
+  }
+
   template <int kBlocks> ITFS_DEVICE void multiply(Sums& sums) {
-    if constexpr (kQuantized && !kWidensWeights && kBlocks > 0 && kWidth < 128) {
+    if constexpr (kQuantized && !kWidensWeights && kWidth < 128) {
       multiply_8_bit_by_twos<kBlocks>(sums);
     } else if constexpr (kWeights == kInt8 && Block::kIsUp) {
       const int doubles = block_.p.sums_two_steps ? steps_ / 2 : 0;
@@ -152,7 +160,6 @@ template <class Block> class TileConsumer {
       } else if (!is_full) {
         wait(control_.full[stage], stages_.phase);
       }
-      if (kBlocks == 0) release(stage), next_stage();
       Factors factors;
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
@@ -233,7 +240,7 @@ template <class Block> class TileConsumer {
     const int thread = u32(thread_index()) % 128, row = thread / 4;
     const int first = 2 * (thread % 4 ^ row / 2 % 4);  // undoes the swizzle of 64-byte rows
     const Unit* from =
-        reinterpret_cast<const Unit*>(block_.stage(stage.index)) + warp_ / 4 * kWidth * 4 + thread;
+        reinterpret_cast<const Unit*>(block_.stage(stage.index)) + seat_.share * kWidth * 4 + thread;
     Unit* to = reinterpret_cast<Unit*>(block_.widened(warp_ / 4, widened_ ^ 1)) + row * 8;
     wait(control_.full[stage.index], stage.phase);
 #pragma unroll
@@ -260,9 +267,9 @@ template <class Block> class TileConsumer {
     float x[2 * kMostBlocks];  // for this lane's two rows of each block
   };
 
-  ITFS_DEVICE void find_scales(const Slot& slot) {
+  ITFS_DEVICE void find_scales(const Slot& slot, const Tile& tile, int first_row) {
     table_row_ = slot.block_scales[0];
-    x_place_ = own_row_ + block_.scale_skew(slot.tile.first_row);
+    x_place_ = first_row + block_.scale_skew(tile.first_row) + lane_row_;
   }
 
   // Called once for each step, in order.
@@ -270,8 +277,7 @@ template <class Block> class TileConsumer {
     const StageScales& scales = control_.scales[stage];
     const float* w = block_.has_scale_table() ? table_row_ : scales.w;
     table_row_ += 4;
-    Factors factors = {
-        *reinterpret_cast<const WeightScales*>(w + Block::share_of(warp_) * (kWidth / kScaleRows))};
+    Factors factors = {*reinterpret_cast<const WeightScales*>(w + seat_.share * (kWidth / kScaleRows))};
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i)
       factors.x[i] = scales.x[x_place_ + i / 2 * kTileBlockRows + i % 2 * 8];
@@ -303,9 +309,8 @@ template <class Block> class TileConsumer {
   template <class Sum>
   ITFS_DEVICE void start_step(Sum (&sums)[kSums], int row_block, bool add, u32 stage) const {
     const u32 w = kWidensWeights ? operand_address(block_.widened(warp_ / 4, widened_))
-                                 : stage + Block::share_of(warp_) * (kWidth * kTileStepBytes / 16);
-    const u32 x = stage + Block::kWeightBytes / 16 +
-                  (Block::first_block_of(warp_) + row_block) * (kTileBlockBytes / 16);
+                                 : stage + seat_.share * (kWidth * kTileStepBytes / 16);
+    const u32 x = stage + Block::kWeightBytes / 16 + (seat_.first_block + row_block) * (kTileBlockBytes / 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       wgmma<kOperand, kWidth>(sums, describe_operand(x + 2 * i), describe_operand(w + 2 * i), add || i > 0);
@@ -349,10 +354,11 @@ template <class Block> class TileConsumer {
   const int warp_;
   const int steps_ = block_.end_step() - block_.first_step();
   // Through a shuffle, or the compiler would derive it afresh in every step.
-  const int own_row_ = read_lane(Block::first_row_of(warp_) + lane_index() / 4, lane_index());
+  const int lane_row_ = read_lane(lane_index() / 4, lane_index());
   const u32 first_stage_ = operand_address(block_.stage(0));
   u32 stage_ = first_stage_;
   Ring stages_;
+  Seat seat_;
   const float* table_row_;
   int x_place_;
   int widened_ = 0;  // the buffer of widened weights that is being multiplied

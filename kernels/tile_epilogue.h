@@ -22,8 +22,10 @@ template <class Block> class TileEpilogue {
   ITFS_DEVICE TileEpilogue(const Block& block, int warp) : block_(block), warp_(warp) {}
 
   // `blocks` is how many of the consumer's blocks reach this warp's rows.
-  ITFS_DEVICE void finish(const Slot& slot, int blocks, Sums& sums) {
-    const bool whole = block_.p.stores_whole || (kRequantizes && Block::kEnding == kGated);
+  ITFS_DEVICE void finish(const Slot& slot, const Seat& seat, int blocks, Sums& sums) {
+    seat_ = seat;
+    if (block_.p.is_affine && blocks) scale_and_bias(slot, sums);
+    const bool whole = block_.p.stores_whole || always_stores_whole(Block::kEnding);
     if constexpr (kRequantizes) requantize(slot, blocks, sums);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
@@ -48,27 +50,32 @@ template <class Block> class TileEpilogue {
   ITFS_DEVICE void drain() const { wait_for_stores<0>(); }
 
  private:
-  ITFS_DEVICE int first_row(int block) const { return block * kTileBlockRows + Block::first_row_of(warp_); }
+  ITFS_DEVICE int first_row(int block) const {
+    return (seat_.first_block + block) * kTileBlockRows + warp_ % 4 * 16;
+  }
   ITFS_DEVICE int first_column(const Tile& tile) const {
-    return block_.first_column(tile) + Block::share_of(warp_) * kColumns;
+    return block_.first_column(tile) + seat_.share * kColumns;
   }
   // A piece is 16 rows of kPassBytes.
   ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
 
-  ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
-    const int lane = lane_index(), share = Block::share_of(warp_);
-    if (block_.is_affine()) {
+  // Reading the table takes longer than the arithmetic, so it is read once for all the blocks.
+  ITFS_DEVICE void scale_and_bias(const Slot& slot, Sums& sums) const {
+    const Affine* table = slot.affine + seat_.share * kWidth / 2 + lane_index() % 4;
+    const bool has_bias = !kIsGemm && block_.p.mm.bias.data;
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) {
-        const Unit affine =
-            *reinterpret_cast<const Unit*>(slot.affine[share * kWidth / 2 + 4 * j + lane % 4]);
+    for (int j = 0; j < kWidth / 8; ++j) {
+      const TwoFloats scales = table[4 * j].scales, biases = has_bias ? table[4 * j].biases : TwoFloats{};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          values[4 * j + i] =
-              values[4 * j + i] * as_float(affine.words[i % 2]) + as_float(affine.words[2 + i % 2]);
-        }
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        float& sum = sums[i / 4][4 * j + i % 4];
+        sum = sum * scales.values[i % 2] + biases.values[i % 2];
       }
     }
+  }
+
+  ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
+    const int lane = lane_index();
     if constexpr (Block::kIsUp) {
       activate_and_smooth(slot, values);
     } else if constexpr (!kIsGemm && !kByteResult) {
@@ -84,7 +91,7 @@ template <class Block> class TileEpilogue {
 #pragma unroll
     for (int i = 0; Block::kEnding == kGated && i < kColumns / 2; ++i) values[i] *= values[kColumns / 2 + i];
     if (!block_.has_column_factors()) return;
-    const float* factors = slot.factors + warp_ / 4 * kColumns + lane_index() % 4 * 2;
+    const float* factors = slot.factors + seat_.share * kColumns + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];
   }
@@ -115,11 +122,11 @@ template <class Block> class TileEpilogue {
         mm.out_scales + column / kScaleBlock * i64(scale_pitch(mm.groups.rows)) + slot.tile.first_row;
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
-      const float other = kShares ? mailbox[warp_ ^ 4][lane / 4 * 4 + i] : 0;
+      const float other = kShares && seat_.has_neighbour ? mailbox[warp_ ^ 4][lane / 4 * 4 + i] : 0;
       const float scale = scale_for(kOperand, max_or_nan(largest[i / 2][i % 2], other)),
                   inverse = fast_reciprocal(scale);
       const int row = first_row(i / 2) + lane / 4 + i % 2 * 8;
-      if (lane % 4 == 0 && column % kScaleBlock == 0 && column < mm.n && row < slot.tile.rows)
+      if (lane % 4 == 0 && column % kScaleBlock == 0 && i / 2 < blocks && row < slot.tile.rows)
         scales[row] = scale;
 #pragma unroll
       for (int j = 0; j < kColumns / 4; ++j) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= inverse;
@@ -237,6 +244,7 @@ template <class Block> class TileEpilogue {
 
   const Block& block_;
   const int warp_;
+  Seat seat_;
   int mailbox_ = 0;
 };
 

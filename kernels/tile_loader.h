@@ -1,4 +1,5 @@
-// Fills the tile kernel's stages: one thread drives the copy engine, and two warps copy what it can't.
+// Fills the tile kernel's stages: one warp drives the copy engine, and two warps copy what it can't.
+// Every instruction here delays a consumer that shares its scheduler.
 #pragma once
 #include "tile_scheduler.h"
 
@@ -6,14 +7,11 @@ namespace itfs {
 
 constexpr int kCopyThreads = 64;
 
-// The next tile; its group is negative after the last. Read through one lane, so that the compiler keeps
-// the loops in uniform registers: every instruction here delays a consumer that shares its scheduler.
+// The next tile; its group is negative after the last.
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
   if (block.has_only_tile() && slots.index == 0) return only_tile(block);
   wait(block.control.placed[slots.index], slots.phase);
-  const Tile& tile = block.control.slots[slots.index].tile;
-  return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
-          read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};
+  return uniform_tile(block.control.slots[slots.index]);
 }
 
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {
@@ -39,7 +37,7 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   }
 }
 
-// A lone thread pays some forty cycles for each branch, so this loop has none but its own.
+// A lone warp pays some forty cycles for each branch, so each case has a loop of its own.
 // kRowBoxes: the copies of x that this block makes in a step.
 template <Pairing kPairing, int kRowBoxes, class Block>
 ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks, Ring& stages) {
@@ -52,7 +50,10 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const int skew = block.scale_skew(tile.first_row);
   const int scale_bytes =
       block.has_bulk_scales() && tile.rows ? round_up(u32(skew + tile.rows), 4) * sizeof(float) : 0;
-  const int bytes = Block::kWeightBytes + row_blocks * p.x_box_rows * kTileStepBytes + scale_bytes;
+  // The copy engine is slow to fill a box that lies past the weights with zeros.
+  const bool skips_box = Block::kEnding == kGated && !block.has_two_shares(tile);
+  const int bytes =
+      (Block::kWeightBytes >> skips_box) + row_blocks * p.x_box_rows * kTileStepBytes + scale_bytes;
   const float* scales =
       static_cast<const float*>(p.mm.x.scales.values.data) +
       scale_index(p.mm.x.scales, tile.batch, tile.first_row - skew, block.first_step() * kScaleBlock);
@@ -74,6 +75,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
 #pragma unroll
     for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
       const int row = (i + rank % kWeightShares) * kBoxRows;
+      if (i > 0 && skips_box) break;
       load_box<kWeightShares>(stage + row * kWeightStepBytes, p.maps[kMapOfW],
                               weight_box(block, tile, step, row), full, weight_policy);
     }

@@ -44,6 +44,7 @@ struct Tiled {
   Pairing pairing;
   int x_box_rows;       // of one copy: fewer than a block's when x has fewer
   bool read_once;       // weights that no other tile shares are the first to leave L2
+  bool is_affine;       // a scale or a bias follows the sums
   bool bulk_scales;     // x's scales come by the copy engine, and the weights' wait in the slot
   bool only_tile;       // a GEMM so short that each cluster has just one tile
   int row_tile_shift;   // of such a GEMM: 1 if it has two tiles in each column
@@ -75,6 +76,9 @@ ITFS_SHARED_CODE int consumer_blocks(int width, int blocks) {
 ITFS_SHARED_CODE int tile_columns(Ending ending, int width) { return ending == kGated ? width : 2 * width; }
 
 ITFS_SHARED_CODE int result_size(Ending ending) { return kQuantized && ending != kPlain ? 1 : 2; }
+
+// Such a tile's results are so few that they always fit in the store buffers.
+ITFS_SHARED_CODE bool always_stores_whole(Ending ending) { return kQuantized && ending == kGated; }
 
 // How many bytes of each row a consumer writes, and how many at a time.
 ITFS_SHARED_CODE int result_bytes(Ending ending, int width) {
@@ -120,11 +124,20 @@ struct Ring {
   }
 };
 
+struct alignas(8) TwoFloats {
+  float values[2];
+};
+
+// Of two adjacent rows of weights.
+struct Affine {
+  TwoFloats scales, biases;
+};
+
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
   int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
   union {
-    float affine[128][4];                // of two adjacent weight rows: their scales, then their biases
+    Affine affine[128];
     float block_scales[kTableSteps][4];  // for each kScaleRows of the weights
   };
   float factors[256];  // plain: each row's routing weight; else each column's smooth scale

@@ -25,25 +25,31 @@ template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
   return tile;
 }
 
-// Copies a value for each of a tile's weight rows into the slot's table, at `place`.
+// Copies a value for each of a tile's weight rows into one field of the slot's table.
 template <class Block>
-ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, int place, const Array& from,
-                             int first, int row_stride, float absent) {
+ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, TwoFloats Affine::* field,
+                             const Array& from, int first, int row_stride, float absent) {
   constexpr int kEach = 2 * Block::kWidth / kLanes;
   const int lane = lane_index();
-  float* const to = &slot.affine[lane / 2][place + lane % 2];
+  float* const to = &(slot.affine[lane / 2].*field).values[lane % 2];
   if (kIsGemm || !from.data) {
 #pragma unroll
     for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = absent;
     return;
   }
-  u32 bits[kEach];
   const int last_row = (block.n() << (Block::kEnding == kGated)) - 1;
+  const auto index = [&](int j) {
+    return first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride;
+  };
+  if (from.dtype == kFp32) {
 #pragma unroll
-  for (int j = 0; j < kEach; ++j) {
-    bits[j] =
-        load_bits(from, first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride);
+    for (int j = 0; j < kEach; ++j)
+      copy_float(to + j * 2 * kLanes, static_cast<const float*>(from.data) + index(j));
+    return;
   }
+  u32 bits[kEach];
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) bits[j] = load_bits(from, index(j));
 #pragma unroll
   for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
 }
@@ -57,7 +63,7 @@ template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, con
     copy_float(&slot.block_scales[step - first][lane % 4], from + step * scales.column_stride);
 }
 
-// Fetches the scales and factors that a tile needs.
+// Asks for the scales and factors that a tile needs. Waiting for them would take as long as a short tile.
 template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
   const Matmul& mm = block.p.mm;
   const int lane = lane_index(), n = block.n();
@@ -66,12 +72,14 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
     copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
   }
   if (block.has_scale_table()) fill_scale_table(block, tile, slot);
-  if (block.is_affine()) {
+  if (block.p.is_affine) {
     const Scales& scales = mm.channel_scales;
     const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
-    fill_affine(block, tile, slot, 0, kQuantized ? scales.values : Array{}, tile.group * scales.group_stride,
-                scales.row_stride, alpha);
-    fill_affine(block, tile, slot, 2, mm.bias, tile.group * (n << (Block::kEnding == kGated)), 1, 0);
+    fill_affine(block, tile, slot, &Affine::scales, kQuantized ? scales.values : Array{},
+                tile.group * scales.group_stride, scales.row_stride, alpha);
+    if (!kIsGemm && mm.bias.data)
+      fill_affine(block, tile, slot, &Affine::biases, mm.bias, tile.group * (n << (Block::kEnding == kGated)),
+                  1, 0);
   }
 #pragma unroll 1
   for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
@@ -80,7 +88,6 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
                       : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column)
                                            : 1;
   }
-  wait_for_copies();
 }
 
 // Down reads up's rows, and may write over the input of any before them. Returns how many groups are
@@ -136,10 +143,11 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     for (int j = 0; j < 2 * kTileMaxBlocks; ++j) slot.sources[j * kLanes + lane] = sources[j];
     if (lane == 0) slot.tile = tile;
     arrive(control.placed[ring.index]);
-    if (!found) return;
+    if (!found) break;
     if (block.has_only_tile()) wait_for_previous_kernel();
     fill_slot(block, tile, slot);
-    arrive(control.filled[ring.index]);
+    arrive_after_copies(control.filled[ring.index]);
+    arrive(control.filled[ring.index]);  // for what it stored itself
 
     if (!kIsGemm) {
       // Claimed late, so that the last tiles go to the blocks that are really free.
@@ -149,6 +157,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
       index += clusters;
     }
   }
+  wait_for_copies();
 }
 
 }  // namespace itfs

@@ -4,6 +4,8 @@
 
 namespace itfs {
 
+ITFS_DEVICE Unit unit_of(const u32* words) { return {{words[0], words[1], words[2], words[3]}}; }
+
 constexpr u32 kBothHalves = 0x00010001;
 constexpr u32 kFp16One = 0x3c00 * kBothHalves;
 constexpr u32 kFp16Of1024 = 0x6400 * kBothHalves;  // its low bits count in ones
@@ -52,7 +54,7 @@ template <Dtype kDtype> ITFS_DEVICE Unit widen(const u32* words) {
     widen_bytes<kDtype>(words[0], unit.words);
     widen_bytes<kDtype>(words[1], unit.words + 2);
   } else {
-    unit = {{words[0], words[1], words[2], words[3]}};
+    unit = unit_of(words);
   }
   return unit;
 }

@@ -157,13 +157,8 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
             plan.stages,
             plan.depth,
             plan.lead};
-  // The gates and their partners are a group each, so that one copy brings both.
-  const Extent weights = {mm.w,        mm.w_stride,       mm.n, mm.groups.count << mm.gated,
-                          mm.w_stride, mm.w_stride * mm.n};
-  ITFS_TRY(encode(p.map, weights, kSliceBytes, columns, 1 + mm.gated, mm.w_stride % 256 == 0));
-  Shape shape = overlapping(gpu.processors(), 1, kBulkThreads);
-  shape.over_aligned = true;
-  shape.shared_bytes = plan.shared_bytes;
+  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated, mm.w_stride % 256 == 0));
+  const Shape shape = mapped_shape(gpu.processors(), kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }
 #else

@@ -6,7 +6,6 @@ namespace itfs {
 
 struct Plan {};
 
-inline i64 workspace_bytes(const itfs_gemm_args&) { return 0; }
 inline int count_processors(int, int&) { return 0; }
 
 inline int make_plan(const Args& args, int, Knobs&, Plan&) {

@@ -26,22 +26,27 @@ struct LaunchConfig {
   u32 attribute_count;
 };
 
+// Each returns a status. Handles are declared as void*, and enums as int.
+#define ITFS_CUDA_FUNCTIONS(X)                                                                            \
+  X(cuInit, u32)                                                                                          \
+  X(cuGetErrorString, int, const char**)                                                                  \
+  X(cuDeviceGet, int*, int)                                                                               \
+  X(cuDeviceGetAttribute, int*, int, int)                                                                 \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                                \
+  X(cuCtxGetCurrent, void**)                                                                              \
+  X(cuCtxSetCurrent, void*)                                                                               \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                              \
+  X(cuModuleLoadData, void**, const void*)                                                                \
+  X(cuModuleGetFunction, void**, void*, const char*)                                                      \
+  X(cuFuncSetAttribute, void*, int, int)                                                                  \
+  X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)                                         \
+  X(cuTensorMapEncodeTiled, void*, int, u32, const void*, const u64*, const u64*, const u32*, const u32*, \
+    int, int, int, int)
+
 static struct {
   void* library;
-  int (*cuInit)(u32);
-  int (*cuGetErrorString)(int, const char**);
-  int (*cuDeviceGet)(int*, int);
-  int (*cuDeviceGetAttribute)(int*, int, int);
-  int (*cuDevicePrimaryCtxRetain)(void**, int);
-  int (*cuCtxGetCurrent)(void**);
-  int (*cuCtxSetCurrent)(void*);
-  int (*cuThreadExchangeStreamCaptureMode)(int*);
-  int (*cuModuleLoadData)(void**, const void*);
-  int (*cuModuleGetFunction)(void**, void*, const char*);
-  int (*cuFuncSetAttribute)(void*, int, int);
-  int (*cuLaunchKernelEx)(const LaunchConfig*, void*, void**, void**);
-  int (*cuTensorMapEncodeTiled)(void*, int, u32, const void*, const u64*, const u64*, const u32*, const u32*,
-                                int, int, int, int);
+#define ITFS_DECLARE(name, ...) int (*name)(__VA_ARGS__);
+  ITFS_CUDA_FUNCTIONS(ITFS_DECLARE)
 } api;
 
 struct Device {
@@ -67,20 +72,8 @@ inline int load_driver() {
   if (api.library) return 0;
   void* library = dlopen(*driver_path ? driver_path : "libcuda.so.1", RTLD_NOW);
   if (!library) return fail(ITFS_STATUS_DRIVER_ERROR, "the NVIDIA driver is not installed: %s", dlerror());
-#define ITFS_FIND(function) ITFS_TRY(find_symbol(library, #function, api.function))
-  ITFS_FIND(cuInit);
-  ITFS_FIND(cuGetErrorString);
-  ITFS_FIND(cuDeviceGet);
-  ITFS_FIND(cuDeviceGetAttribute);
-  ITFS_FIND(cuDevicePrimaryCtxRetain);
-  ITFS_FIND(cuCtxGetCurrent);
-  ITFS_FIND(cuCtxSetCurrent);
-  ITFS_FIND(cuThreadExchangeStreamCaptureMode);
-  ITFS_FIND(cuModuleLoadData);
-  ITFS_FIND(cuModuleGetFunction);
-  ITFS_FIND(cuFuncSetAttribute);
-  ITFS_FIND(cuLaunchKernelEx);
-  ITFS_FIND(cuTensorMapEncodeTiled);
+#define ITFS_FIND(name, ...) ITFS_TRY(find_symbol(library, #name, api.name));
+  ITFS_CUDA_FUNCTIONS(ITFS_FIND)
   ITFS_CUDA(cuInit, 0);
   api.library = library;
   return 0;

@@ -4,6 +4,8 @@
 
 namespace itfs {
 
+inline i64 workspace_bytes(const itfs_gemm_args&) { return 0; }
+
 // All that a plan depends on.
 inline int check_sizes(const itfs_gemm_args& a) {
   ITFS_REQUIRE(a.layout >= kBatched && a.layout <= kOffsets, "layout %d is unknown", a.layout);

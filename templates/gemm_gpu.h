@@ -14,8 +14,6 @@ struct Plan {
   TilePlan tile;
 };
 
-inline i64 workspace_bytes(const itfs_gemm_args&) { return 0; }
-
 inline Matmul matmul_of(const itfs_gemm_args& a) {
   const bool batched = is_one_of(a.layout, kBatched, kMasked);
   Matmul mm = {static_cast<const u8*>(a.b), a.b_prepared ? kScaleBlock : a.b_stride, a.b_group_stride, a.n,

@@ -50,4 +50,7 @@ struct Load {
   int rows;    // in each of those
 };
 
+// Of the weights.
+inline int row_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kWeights)) / 8; }
+
 }  // namespace itfs

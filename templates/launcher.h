@@ -62,7 +62,29 @@ inline int check_span(const char* name, i64 last_index) {
   return 0;
 }
 
-// From the arguments of a MoE layer or of a sorting.
+inline int check_floats(const char* name, const void* values, int dtype) {
+  ITFS_REQUIRE(!values || is_one_of(dtype, kFp32, kBf16, kFp16), "%s_dtype must be FP32, BF16 or FP16", name);
+  return 0;
+}
+
+// These three take the arguments of a MoE layer or of a sorting.
+template <class Args> int check_routing_sizes(const Args& a) {
+  // A sorted entry keeps the token in 24 bits, and its padding names one more than the last.
+  ITFS_REQUIRE(a.tokens >= 0 && a.tokens < 1 << 24, "tokens must be 0 to 2^24 - 1, got %d", a.tokens);
+  ITFS_REQUIRE(a.topk >= 1 && a.topk <= kMaxTopk, "topk must be 1 to %d, got %d", kMaxTopk, a.topk);
+  ITFS_REQUIRE(is_one_of(a.topk_ids_dtype, kInt32, kInt64), "topk_ids_dtype must be INT32 or INT64");
+  ITFS_REQUIRE(!a.expert_mask || is_one_of(a.expert_mask_dtype, kInt8, kInt32, kInt64),
+               "expert_mask_dtype must be INT8, INT32 or INT64");
+  return check_floats("topk_weight", a.topk_weight, a.topk_weight_dtype);
+}
+
+template <class Args> int check_routing_memory(const Args& a) {
+  ITFS_REQUIRE(!a.tokens || (a.topk_ids && a.topk_weight), "topk_ids and topk_weight must not be NULL");
+  ITFS_TRY(check_elements("topk_ids", a.topk_ids, a.topk_ids_dtype));
+  ITFS_TRY(check_elements("topk_weight", a.topk_weight, a.topk_weight_dtype));
+  return check_elements("expert_mask", a.expert_mask, a.expert_mask_dtype);
+}
+
 template <class Args> Routing routing_of(const Args& a, int global_experts) {
   return {{a.topk_ids, Dtype(a.topk_ids_dtype)},
           {a.topk_weight, Dtype(a.topk_weight_dtype)},

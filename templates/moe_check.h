@@ -16,16 +16,10 @@ inline int check_scales(const char* name, const void* scales, int dtype, int row
   return 0;
 }
 
-inline int check_floats(const char* name, const void* values, int dtype) {
-  ITFS_REQUIRE(!values || is_one_of(dtype, kFp32, kBf16, kFp16), "%s_dtype must be FP32, BF16 or FP16", name);
-  return 0;
-}
-
 // All that a plan depends on.
 inline int check_sizes(const itfs_moe_args& a) {
   constexpr int kMultiple = 128 / bits_of(kWeights);
-  ITFS_REQUIRE(a.tokens >= 0 && a.tokens < 1 << 24, "tokens must be 0 to 2^24 - 1, got %d", a.tokens);
-  ITFS_REQUIRE(a.topk >= 1 && a.topk <= kMaxTopk, "topk must be 1 to %d, got %d", kMaxTopk, a.topk);
+  ITFS_TRY(check_routing_sizes(a));
   ITFS_REQUIRE(a.experts >= 1 && a.experts <= kMaxExperts, "experts must be 1 to %d, got %d", kMaxExperts,
                a.experts);
   ITFS_REQUIRE(!a.expert_mask || (a.global_experts >= 1 && a.global_experts <= kMaxGlobalExperts),
@@ -48,12 +42,8 @@ inline int check_sizes(const itfs_moe_args& a) {
   ITFS_REQUIRE(wide_input || a.a8_scale || !a.tokens, "a8_scale must be given with 8-bit hidden_states");
   ITFS_REQUIRE(!a.per_tensor_quant_scale || (kQuantized && wide_input && !a.a16),
                "per_tensor_quant_scale needs quantised weights, 16-bit hidden_states and no a16");
-  ITFS_REQUIRE(is_one_of(a.topk_ids_dtype, kInt32, kInt64), "topk_ids_dtype must be INT32 or INT64");
-  ITFS_REQUIRE(!a.expert_mask || is_one_of(a.expert_mask_dtype, kInt8, kInt32, kInt64),
-               "expert_mask_dtype must be INT8, INT32 or INT64");
   ITFS_TRY(check_scales("fc1", a.fc1_scale, a.fc1_scale_dtype, a.fc1_block_rows, a.fc1_block_columns));
   ITFS_TRY(check_scales("fc2", a.fc2_scale, a.fc2_scale_dtype, a.fc2_block_rows, a.fc2_block_columns));
-  ITFS_TRY(check_floats("topk_weight", a.topk_weight, a.topk_weight_dtype));
   ITFS_TRY(check_floats("fc1_smooth_scale", a.fc1_smooth_scale, a.fc1_smooth_scale_dtype));
   ITFS_TRY(check_floats("fc2_smooth_scale", a.fc2_smooth_scale, a.fc2_smooth_scale_dtype));
   ITFS_TRY(check_floats("w1_bias", a.w1_bias, a.w1_bias_dtype));
@@ -74,9 +64,7 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
   ITFS_REQUIRE(a.a8_scale_stride >= 0 && a.a8_scale_block_stride >= 0,
                "the strides of a8_scale must not be negative");
-  ITFS_TRY(check_elements("topk_ids", a.topk_ids, a.topk_ids_dtype));
-  ITFS_TRY(check_elements("topk_weight", a.topk_weight, a.topk_weight_dtype));
-  ITFS_TRY(check_elements("expert_mask", a.expert_mask, a.expert_mask_dtype));
+  ITFS_TRY(check_routing_memory(a));
   ITFS_TRY(check_elements("fc1_scale", a.fc1_scale, a.fc1_scale_dtype));
   ITFS_TRY(check_elements("fc2_scale", a.fc2_scale, a.fc2_scale_dtype));
   ITFS_TRY(check_elements("fc2_smooth_scale", a.fc2_smooth_scale, a.fc2_smooth_scale_dtype));
@@ -86,7 +74,6 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   ITFS_TRY(check_elements("per_tensor_quant_scale", a.per_tensor_quant_scale, kFp32));
   ITFS_TRY(check_span("a8_scale", (a.tokens - 1) * a.a8_scale_stride +
                                       (a.hidden - 1) / kScaleBlock * a.a8_scale_block_stride));
-  ITFS_REQUIRE(a.topk_ids && a.topk_weight, "topk_ids and topk_weight must not be NULL");
   ITFS_REQUIRE(a.workspace && is_aligned(a.workspace) && a.workspace_bytes >= workspace_bytes,
                "workspace must be 16-byte aligned and hold %lld bytes, got %lld", workspace_bytes,
                i64(a.workspace_bytes));

@@ -54,18 +54,25 @@ inline bool prefers_byte_parts(const Matmul& down, Load load) {
   return i64(load.groups) * load.rows * down.n * 2 > 24 << 20 && down.k <= 4096;
 }
 
+// Where the tile kernel is the other choice. Streaming starts sooner but reads a little more slowly, and
+// a popular expert, which may have a row for every token, reads its weights again for every eight.
+inline int most_streamed_rows(const Layer& layer, Load load) {
+  if (kWidensWeights) return 16;
+  const i64 weights =
+      load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) * 8 / bits_of(kWeights);
+  if (weights < 256 << 20) return 4;
+  if (layer.routing.tokens > 16) return 0;
+  return weights < 1 << 30 ? 2 : 1;
+}
+
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
   plan.layer = layer_of(a), plan.sorts_input = false;
   const Layer& layer = plan.layer;
   const Load load = load_of(layer.routing);
   const bool can_tile =
       tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kQuantized && a.a16);
-  // Past these, streaming spends more on activations than it saves in launches. Widening FP8 or int8
-  // is a little slower than the tile kernel, so it pays only while there are few weights to read.
-  const i64 bytes = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride);
-  const int most_byte_rows = bytes < 256 << 20 ? 4 : bytes < 1 << 30 && a.tokens <= 16 ? 2 : 1;
-  const int most_rows = !can_tile ? 32 : kWidensWeights ? 16 : !kQuantized ? 8 : most_byte_rows;
-  const bool few_rows = a.tokens * a.topk <= kStreamMaxPairs && load.rows <= most_rows;
+  const bool few_rows =
+      a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
@@ -75,11 +82,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
-    if (kQuantized && !a.batch_invariant && knobs.choose(prefers_byte_parts(layer.down, load), 2)) {
-      Matmul& down = plan.layer.down;
-      down.out_dtype = kInt8, down.out_stride = down.n;
-      down.out_scales = reinterpret_cast<float*>(down.out + down.groups.rows * down.out_stride);
-    }
+    if (kQuantized && !a.batch_invariant && knobs.choose(prefers_byte_parts(layer.down, load), 2))
+      plan.layer.down.out_dtype = kInt8;
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
     // Smoothing differs by expert, so each pair needs its own row anyway.
     plan.sorts_input = layer.up.x.smooth.data || knobs.choose(prefers_sorted_input(layer.up, load), 2);
@@ -104,14 +108,10 @@ inline void describe(const Plan& plan, char* text, int size) {
 }
 
 inline int launch_combine(Gpu& gpu, const itfs_moe_args& a, const Layer& layer, const int* row_of_pair) {
-  const Combine p = {layer.routing,
-                     row_of_pair,
-                     layer.scratch.parts,
-                     layer.down.out_scales,
-                     static_cast<u8*>(a.output),
-                     a.output_stride * 2,
-                     Dtype(a.output_dtype),
-                     a.hidden};
+  const Matmul& down = layer.down;
+  const Combine p = {
+      layer.routing,       row_of_pair,           down.out, down.out_scales,     static_cast<u8*>(a.output),
+      a.output_stride * 2, Dtype(a.output_dtype), a.hidden, int(down.out_stride)};
   const int blocks = ceil_div(a.hidden / 8, kCombineThreads);
   return gpu.launch(p.scales ? combine_bytes_kernel : combine_kernel,
                     overlapping(a.tokens, blocks, p.scales ? kCombineThreads / 2 : kCombineThreads), &p,
@@ -133,9 +133,9 @@ inline Prepare sort_pairs(Layer& layer) {
 inline int input_rows(const Prepare& p) { return p.routing.tokens * (p.rows_are_pairs ? p.routing.topk : 1); }
 
 // Has `p` rewrite a matmul's input to `dtype` at `to`, with the scales behind it.
-inline void rewrite_input(Prepare& p, Matmul& mm, Dtype dtype, u8* to) {
-  p.x = mm.x, p.k = mm.k, p.out = to, p.out_dtype = dtype;
-  mm.x = {to, dtype, mm.k * bits_of(dtype) / 8};
+inline void rewrite_input(Prepare& p, Matmul& mm, Dtype dtype, u8* to, int stride) {
+  p.x = mm.x, p.k = mm.k, p.out = to, p.out_stride = stride, p.out_dtype = dtype;
+  mm.x = {to, dtype, stride};
   if (!kQuantized) return;
   p.out_scales = reinterpret_cast<float*>(to + input_rows(p) * mm.x.stride);
   mm.x.scales = {{p.out_scales, kFp32}, 0, ceil_div(mm.k, kScaleBlock), 1, 0, kScaleShift};
@@ -148,15 +148,27 @@ inline int launch_prepare(Gpu& gpu, const Prepare& p) {
   return gpu.launch(prepare_kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
 }
 
+// Rows in sorted order, whose scales lie column by column.
+inline Input sorted_input(const u8* data, i64 stride, const float* scales, int rows) {
+  return {data, kOperand, stride, 0, {{scales, kFp32}, 0, 1, scale_pitch(rows), 0, kScaleShift}};
+}
+
 // The sorted rows lie at the end of `parts`. Down may start to write there while up still reads, but each
 // of its rows, and the scales of a row of bytes, cover only rows of the input that are no later than itself.
 inline int launch_sort_rows(Gpu& gpu, Prepare& p, Matmul& up, const Scratch& s) {
-  const int pairs = up.groups.rows, row_bytes = up.k * bits_of(kOperand) / 8;
-  p.x = up.x, p.k = up.k, p.out = s.parts + pairs * i64(2 * up.k - row_bytes), p.out_scales = s.row_scales;
+  const int pairs = up.groups.rows;
+  p.x = up.x, p.k = up.k, p.out_stride = operand_bytes(up), p.out_scales = s.row_scales;
+  p.out = s.parts + pairs * i64(2 * up.k - p.out_stride);
   p.route_blocks = ceil_div(p.routing.tokens, ceil_div(p.routing.tokens, 2 * gpu.processors()));
-  up.x = {p.out, kOperand, row_bytes, 0, {{p.out_scales, kFp32}, 0, 1, scale_pitch(pairs), 0, kScaleShift}};
+  up.x = sorted_input(p.out, p.out_stride, p.out_scales, pairs);
   up.source_rows = nullptr;
   return gpu.launch(sort_rows_kernel, overlapping(p.route_blocks, 1, kPrepareThreads), &p, sizeof p);
+}
+
+// Bytes leave half of a result's room free: for padding, and for their scales behind the last row.
+inline void store_as_bytes(Matmul& mm, bool may_pad) {
+  mm.out_stride = padded(mm.n, may_pad ? mm.n / 2 : 0);
+  mm.out_scales = reinterpret_cast<float*>(mm.out + mm.groups.rows * mm.out_stride);
 }
 
 inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
@@ -165,16 +177,12 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   const Scratch& s = layer.scratch;
   Prepare prepare = sort_pairs(layer);
   prepare.long_blocks = kWeights == kInt8 && !up.block_scales.values.data && !up.x.scales.column_stride;
-  if (!plan.sorts_input && up.x.dtype != kOperand) rewrite_input(prepare, up, kOperand, s.input);
-  if (kQuantized) {
-    up.out_dtype = kOperand, up.out_stride = up.n;
-    up.out_scales = reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);
-    down.x = {up.out,
-              kOperand,
-              up.out_stride,
-              0,
-              {{up.out_scales, kFp32}, 0, 1, scale_pitch(up.groups.rows), 0, kScaleShift}};
-  }
+  if (!plan.sorts_input && up.x.dtype != kOperand)
+    rewrite_input(prepare, up, kOperand, s.input, input_stride(a));
+  up.out_stride = inner_stride(a);
+  if (kQuantized) up.out_dtype = kOperand, store_as_bytes(up, true);
+  down.x = sorted_input(up.out, up.out_stride, up.out_scales, up.groups.rows);
+  if (down.out_dtype == kInt8) store_as_bytes(down, !plan.sorts_input);
   ITFS_TRY(plan.sorts_input ? launch_sort_rows(gpu, prepare, up, s) : launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile_layer(gpu, up, down, plan.tile, s.tile_counters, prepare.long_blocks));
   return launch_combine(gpu, a, layer, s.row_of_pair);
@@ -183,9 +191,8 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
 // Like rewrite_input(), but every dtype takes two bytes an element, so that `to` may be the input.
 inline void rewrite_wide(Prepare& p, Matmul& mm, StagedMode mode, u8* to, float* scales) {
   const Dtype narrow = kWeights == kInt8 ? kInt8 : kNativeFp8;
-  rewrite_input(p, mm, !kQuantized ? kWeights : mode == kBytes ? narrow : kFp16, to);
+  rewrite_input(p, mm, !kQuantized ? kWeights : mode == kBytes ? narrow : kFp16, to, mm.k * 2);
   p.spread = mode == kBytes;
-  mm.x.stride = mm.k * 2;
   if (kQuantized) mm.x.scales.values.data = p.out_scales = scales;
 }
 

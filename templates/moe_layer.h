@@ -16,6 +16,15 @@ struct Scratch {
   i64 bytes;
 };
 
+// The stride of rows in scratch memory. Each starts a line, if that takes at most `room` more bytes.
+inline int padded(int bytes, int room) {
+  const int stride = round_up(bytes, kLineBytes);
+  return stride - bytes <= room ? stride : bytes;
+}
+
+inline int input_stride(const itfs_moe_args& a) { return padded(a.hidden, a.hidden / 16); }
+inline int inner_stride(const itfs_moe_args& a) { return padded(2 * a.inter, (a.hidden + a.inter) / 16); }
+
 inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   const i64 pairs = i64(a.tokens) * a.topk;
   Scratch s;
@@ -27,9 +36,9 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
     next += count * sizeof *pointer;
   };
   take(s.parts, pairs * a.hidden * 2);
-  take(s.inner, pairs * a.inter * 2);
+  take(s.inner, pairs * inner_stride(a));
   take(s.input,
-       kQuantized && kIsHopper ? a.tokens * (a.hidden + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
+       kQuantized && kIsHopper ? a.tokens * (input_stride(a) + ceil_div(a.hidden, kScaleBlock) * i64(4)) : 0);
   take(s.offsets, a.experts + 1);
   take(s.tile_counters, 1);
   take(s.source_rows, pairs);

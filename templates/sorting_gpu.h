@@ -9,7 +9,7 @@ static Kernel sorting_kernel{"itfs_sorting_kernel"};
 inline int run(const itfs_sorting_args& a) {
   Gpu gpu;
   ITFS_TRY(gpu.open(a.device, a.stream));
-  const int pairs = a.tokens * a.topk, length = pairs + a.experts * a.block_size - lesser(a.topk, a.experts);
+  const int pairs = a.tokens * a.topk, length = sorted_length(a);
   const Sorting p = {routing_of(a, a.experts),
                      a.block_size,
                      length,

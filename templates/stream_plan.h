@@ -9,10 +9,8 @@ struct StreamPlan {
   StreamForm form;
   int rows;  // that a block takes at a time
   int split_shift, warp_columns;
-  int prefetch_rounds;  // a round is one batch of each warp
+  int prefetch_rounds;  // of a GEMM; a round is one batch of each warp
 };
-
-inline int row_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kWeights)) / 8; }
 
 inline bool has_fine_scales(const Matmul& mm) {
   return mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
@@ -51,14 +49,13 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
                                 ? routing.tokens == 1
                                 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
-    plan.rows = is_one_row ? knobs.choose_among(1, {8, 16, 24, 1}) : knobs.choose_among(rows, {8, 16, 24});
+    plan.rows = is_one_row ? knobs.choose_among(1, {8, 1}) : knobs.choose_among(rows, {8, 16, 24});
   }
   if (plan.form == kUsual && plan.rows > 8 && (role == kGemm || mm.block_scales.values.data)) {
     plan.form = kBlocks;
     if (role != kGemm) plan.rows = 16;
   }
-  if (kQuantized && role == kDown && plan.rows == 8 &&
-      knobs.choose(kWeights == kInt4 && row_bytes(mm) <= 512, 2))
+  if (kWeights == kInt4 && role == kDown && plan.rows == 8 && knobs.choose(row_bytes(mm) <= 512, 2))
     plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns =
@@ -68,7 +65,7 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
   } else {
     plan.split_shift = knobs.choose(preferred_split(mm, load, processors, plan), 4);
   }
-  plan.prefetch_rounds = knobs.choose_among(role == kGemm ? 2 : 0, {0, 1, 2, 4});
+  if (role == kGemm) plan.prefetch_rounds = knobs.choose_among(2, {0, 1, 2, 4});
   return plan;
 }
 
@@ -104,10 +101,8 @@ inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, con
               __builtin_ctz(plan.warp_columns),
               __builtin_ctz(block_columns)};
   p.rows_are_pairs = rows_are_pairs;
-  // A MoE block has loaded its first round by the time that it prefetches; a GEMM's may not yet.
   const int round = stream_batch_bytes(plan.rows, plan.form) << plan.split_shift;
-  p.prefetch_from = plan.role == kGemm ? 0 : round;
-  p.prefetch_bytes = greater(lesser(plan.prefetch_rounds * round, row_bytes(mm) - p.prefetch_from), 0);
+  p.prefetch_bytes = lesser(plan.prefetch_rounds * round, row_bytes(mm));
 
   const int height = plan.role == kGemm ? mm.groups.count
                      : by_token         ? routing.tokens

@@ -24,20 +24,22 @@ inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_r
   return 0;
 }
 
+// The gates and their partners are a group each, so that one copy brings both.
+inline Extent weights_of(const Matmul& mm) {
+  return {mm.w, row_bytes(mm), mm.n, mm.groups.count << mm.gated, mm.w_stride, mm.w_group_stride >> mm.gated};
+}
+
 inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const Matmul& mm = p.mm;
-  const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
-  const Extent plain = {mm.w,        mm.k * i64(bits_of(kWeights)) / 8, mm.n, mm.groups.count << mm.gated,
-                        mm.w_stride, mm.w_group_stride >> mm.gated};
   const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : plain, kWeightStepBytes,
+  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : weights_of(mm), kWeightStepBytes,
                   weight_box_rows(plan.ending, plan.width, plan.pairing) >> mm.gated, 1 << mm.gated,
                   plan.fetch_256));
   if (!mm.source_rows) {
     ITFS_TRY(encode(p.maps[kMapOfX],
-                    {mm.x.data, k_bytes, mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
+                    {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
                     kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
   }
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
@@ -47,10 +49,11 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
 }
 
 // Scales that threads copy in every step take some 3% of the tensor cores' time.
-inline bool can_copy_scales_in_bulk(const Matmul& mm, int steps, bool is_padded) {
+inline bool can_copy_scales_in_bulk(const Tiled& p, bool is_padded) {
+  const Matmul& mm = p.mm;
   const Scales &x = mm.x.scales, &w = mm.block_scales;
-  const bool is_affine = mm.bias.data || mm.alpha || mm.host_alpha != 1;  // that takes the table's place
-  const bool fits_table = w.values.dtype == kFp32 && steps <= kTableSteps && !is_affine;
+  // An affine tile needs the table's place.
+  const bool fits_table = w.values.dtype == kFp32 && p.part_steps <= kTableSteps && !p.is_affine;
   return x.values.data && !mm.source_rows && x.row_stride == 1 && is_aligned(x.values.data) &&
          (x.column_stride | x.group_stride) % 4 == 0 && is_padded && (!w.values.data || fits_table);
 }
@@ -63,7 +66,8 @@ inline Tiled tiled(const Matmul& mm, const TilePlan& plan, bool is_padded) {
   p.pairing = plan.pairing;
   p.x_box_rows = lesser(round_up(mm.groups.rows, 8), kTileBlockRows);
   p.read_once = plan.read_once, p.prefetch_steps = plan.prefetch_steps;
-  p.bulk_scales = !plan.only_tile && can_copy_scales_in_bulk(mm, p.part_steps, is_padded);
+  p.is_affine = mm.channel_scales.values.data || mm.bias.data || mm.alpha || mm.host_alpha != 1;
+  p.bulk_scales = !plan.only_tile && can_copy_scales_in_bulk(p, is_padded);
   p.only_tile = plan.only_tile, p.row_tile_shift = row_tiles(mm, plan) == 2;
   return p;
 }
@@ -76,8 +80,9 @@ inline int shared_bytes(const TilePlan& plan) {
   return fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
 }
 
-inline Shape tile_shape(int clusters, int cluster, int shared_bytes) {
-  Shape shape = overlapping(clusters * cluster, 1, kTileThreads);
+// Of a kernel that takes tensor maps.
+inline Shape mapped_shape(int blocks, int threads, int shared_bytes, int cluster = 1) {
+  Shape shape = overlapping(blocks, 1, threads);
   shape.cluster = cluster, shape.shared_bytes = shared_bytes, shape.over_aligned = true;
   return shape;
 }
@@ -89,7 +94,8 @@ inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {
   const int clusters = plan.split > 1 ? tiles : lesser(tiles, i64(gpu.processors() / cluster));
   Tiled p = tiled(mm, plan, mm.groups.rows % 4 == 0);
   ITFS_TRY(encode_maps(p, plan));
-  return gpu.launch(kernels[plan.width / 32 - 1], tile_shape(clusters, cluster, shared_bytes(plan)), &p,
+  return gpu.launch(kernels[plan.width / 32 - 1],
+                    mapped_shape(clusters * cluster, kTileThreads, shared_bytes(plan), cluster), &p,
                     sizeof p);
 }
 
@@ -107,8 +113,9 @@ inline int launch_tile_layer(Gpu& gpu, const Matmul& up, const Matmul& down, con
   }
   const int blocks =
       lesser(greater(most_tiles(up, plans[0]), most_tiles(down, plans[1])), i64(gpu.processors()));
-  return gpu.launch(kernel, tile_shape(blocks, 1, greater(shared_bytes(plans[0]), shared_bytes(plans[1]))),
-                    &p, sizeof p);
+  return gpu.launch(
+      kernel, mapped_shape(blocks, kTileThreads, greater(shared_bytes(plans[0]), shared_bytes(plans[1]))), &p,
+      sizeof p);
 }
 #else
 template <class... Any> int launch_tile_gemm(Any&&...) {

@@ -19,7 +19,9 @@ inline Ending ending_of(const Matmul& mm) {
   if (mm.activation != kNoActivation) return mm.gated ? kGated : kUngated;
   return mm.out_dtype == kInt8 ? kByteParts : kPlain;
 }
-inline int steps_of(const Matmul& mm) { return ceil_div(mm.k * i64(bits_of(kOperand)) / 8, kTileStepBytes); }
+// Of a row, as wgmma takes it.
+inline i64 operand_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kOperand)) / 8; }
+inline int steps_of(const Matmul& mm) { return ceil_div(operand_bytes(mm), kTileStepBytes); }
 
 // wgmma needs both operands in one dtype, and a scale that holds for a whole step and kScaleRows rows.
 inline bool tile_can_multiply(const Matmul& mm) {
@@ -154,14 +156,16 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
                "contiguous tiles can't share weights");
 
   // Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
-  // Memory likes long reads, but they cost L2 time that many rows can't spare.
-  const i64 k_bytes = mm.k * i64(bits_of(kOperand)) / 8;
-  const bool is_light = i64(load.groups) * load.rows * (2 * mm.n + k_bytes) < 12 << 20;
+  // Memory likes long reads, but they cost L2 time that many rows, or rows that straddle lines, can't spare.
+  const i64 k_bytes = operand_bytes(mm), all_rows = i64(load.groups) * load.rows;
+  const bool is_light = all_rows * (2 * mm.n + k_bytes) < 12 << 20;
   const int most_rows = !kQuantized ? 128 : is_up(plan.ending) ? 96 : 64;
-  const bool reads_long =
-      is_gemm ? load.rows > 1024 && steps_of(mm) <= 16 : is_light || load.rows <= most_rows;
-  const bool floods = !is_gemm && ((!is_up(plan.ending) && 8 * load.rows > k_bytes) ||
-                                   (!kQuantized && !is_light && load.rows > 64));
+  const bool reads_long = is_gemm ? load.rows > 1024 && steps_of(mm) <= 16
+                                  : k_bytes % kLineBytes == 0 && (is_light || load.rows <= most_rows);
+  const bool has_many_results =
+      8 * load.rows > k_bytes && all_rows * mm.n * result_size(plan.ending) > 28 << 20;
+  const bool floods =
+      !is_gemm && ((!is_up(plan.ending) && has_many_results) || (!kQuantized && !is_light && load.rows > 64));
   const int cache = knobs.choose(!floods + 2 * reads_long, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 
@@ -172,16 +176,14 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   const int most_stages = stages_that_fit(plan);
   plan.stores_whole = true;
   const bool is_free = stages_that_fit(plan) >= lesser(most_stages, plan.width > 32 ? 4 : 6);
-  if (plan.ending != kGated || !kQuantized) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
+  if (!always_stores_whole(plan.ending)) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
   plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
     // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
-    plan.stages = lesser(plan.stages, knobs.choose_among(plan.width > 64   ? 3
-                                                         : plan.width > 32 ? 4
-                                                                           : 6,
-                                                         {3, 4, 6, 8, 10}));
+    const int stages = plan.width > 64 ? 3 : plan.width > 32 ? 4 : 6;
+    plan.stages = lesser(plan.stages, knobs.choose_among(stages, {3, 4, 6, 8, 10}));
     const bool is_long = steps_of(mm) >= 24 * plan.split;
     plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : is_long ? 8 : 4, {0, 2, 4, 8, 16});
   } else if (!is_gemm) {

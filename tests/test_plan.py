@@ -113,8 +113,14 @@ def test_experts_with_few_rows_stream_and_those_with_many_take_tiles(arch, mode)
     assert mainloop_of(plan(moe(mode, tokens=1), arch).tactic) == Mainloop.STREAM
     assert mainloop_of(plan(moe(mode, tokens=4096), arch).tactic) == many_row_mainloop(arch)
     # The same tokens, spread thinly or crowded on one expert.
-    assert mainloop_of(plan(moe(mode, 128, experts=1024, topk=1), arch).tactic) == Mainloop.STREAM
-    assert mainloop_of(plan(moe(mode, 128, experts=1, topk=1), arch).tactic) == many_row_mainloop(arch)
+    small = functools.partial(moe, mode, 128, topk=1, hidden=512, inter=256)
+    assert mainloop_of(plan(small(experts=1024), arch).tactic) == Mainloop.STREAM
+    assert mainloop_of(plan(small(experts=1), arch).tactic) == many_row_mainloop(arch)
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block"])
+def test_hopper_takes_tiles_where_a_popular_expert_would_stream_large_weights_many_times(mode):
+    assert mainloop_of(plan(moe(mode, 128, experts=1024, topk=1), "sm_90a").tactic) == Mainloop.TILE
 
 
 @ON_EACH_FAMILY

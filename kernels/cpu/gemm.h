@@ -6,7 +6,6 @@
 namespace itfs::cpu {
 
 constexpr int kNoGroup = -1;
-constexpr int kScaleBlock = 128;
 
 // `batch` counts the matrices of a 3-D `a`, and is 0 for a 2-D one.
 inline int group_of(const itfs_gemm_args& args, int batch, int64_t row) {

@@ -7,8 +7,6 @@
 
 namespace itfs::cpu {
 
-constexpr int kMostLocalExperts = 1024;
-constexpr int kInputScaleBlock = 128;
 constexpr Grid kInt8Grid{127, 1, 0}, kFp8Grid{448, 0x1p-9f, 0.125f}, kFp8fnuzGrid{240, 0x1p-10f, 0.125f};
 constexpr Grid kInputGrid = ITFS_WEIGHTS == kInt8      ? kInt8Grid
                             : ITFS_WEIGHTS == kFp8fnuz ? kFp8fnuzGrid
@@ -79,7 +77,7 @@ class Chunk {
   };
 
   void sort(const Routing& routing) {
-    int next[kMostLocalExperts] = {};
+    int next[kMaxExperts] = {};
     routing.for_each_slot(first_token, tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
     first_slot[0] = first_tile[0] = 0;
     for (int expert = 0; expert < args.experts; ++expert) {
@@ -104,13 +102,13 @@ class Chunk {
   }
 
   void load_input(float* to, int token, int expert, int column, int count) const {
-    const Scales scales{args.a8_scale,
+    const Scales scales{bits_per_element(args.hidden_states_dtype) == 8 ? args.a8_scale : nullptr,
                         ITFS_DTYPE_FP32,
                         0,
                         args.a8_scale_stride,
                         args.a8_scale_block_stride,
                         1,
-                        args.a8_scale_block_stride ? kInputScaleBlock : 0};
+                        args.a8_scale_block_stride ? kScaleBlock : 0};
     Matrix{args.hidden_states, args.hidden_states_dtype, 0, args.hidden_states_stride, scales}.decode(
         to, token, column, count);
     smooth(to, count, args.fc1_smooth_scale, args.fc1_smooth_scale_dtype,
@@ -179,7 +177,7 @@ class Chunk {
   float* const outputs;    // tokens * hidden
   float* const activated;  // [slots, inter]
   Slot* const slots;       // sorted by expert
-  int first_slot[kMostLocalExperts + 1], first_tile[kMostLocalExperts + 1];
+  int first_slot[kMaxExperts + 1], first_tile[kMaxExperts + 1];
 };
 
 }  // namespace itfs::cpu

@@ -4,7 +4,6 @@
 
 namespace itfs::cpu {
 
-constexpr int kMostGlobalExperts = 4096;
 constexpr int kSkipped = -1;
 
 struct Routing {
@@ -12,7 +11,7 @@ struct Routing {
   int ids_dtype;
   int64_t ids_stride;
   int global_experts, local_experts = 0;
-  int16_t local_index[kMostGlobalExperts];
+  int16_t local_index[kMaxGlobalExperts];
 
   Routing(const void* ids, int ids_dtype, int64_t ids_stride, int global_experts)
       : ids(ids), ids_dtype(ids_dtype), ids_stride(ids_stride), global_experts(global_experts) {}

@@ -2,6 +2,8 @@
 #pragma once
 #include <stdint.h>
 
+#include "params.h"
+
 namespace itfs::cpu {
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -17,11 +19,7 @@ T read(const void* array, int64_t index = 0) {
 inline float float_of(uint32_t bits) { return read<float>(&bits); }
 inline uint32_t bits_of(float value) { return read<uint32_t>(&value); }
 
-constexpr int bits_per_element(int dtype) {
-  if (dtype == ITFS_DTYPE_FP32) return 32;
-  if (dtype == ITFS_DTYPE_BF16 || dtype == ITFS_DTYPE_FP16) return 16;
-  return dtype == ITFS_DTYPE_INT4 ? 4 : 8;
-}
+constexpr int bits_per_element(int dtype) { return itfs::bits_of(Dtype(dtype)); }
 
 inline int64_t read_integer(const void* array, int dtype, int64_t index) {
   if (dtype == ITFS_DTYPE_INT8) return read<int8_t>(array, index);

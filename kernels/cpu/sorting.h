@@ -11,11 +11,9 @@ inline int run(const itfs_sorting_args& args) {
   int32_t* token_ids = static_cast<int32_t*>(args.sorted_token_ids);
   int32_t* expert_ids = static_cast<int32_t*>(args.sorted_expert_ids);
   float* weights = static_cast<float*>(args.sorted_weights);
-  const int64_t block = args.block_size;
-  const int64_t length =
-      int64_t(args.tokens) * args.topk + args.experts * block - cpu::least(args.topk, args.experts);
+  const int64_t block = args.block_size, length = sorted_length(args);
 
-  int64_t next[cpu::kMostGlobalExperts] = {}, blocks = 0;
+  int64_t next[kMaxGlobalExperts] = {}, blocks = 0;
   routing.for_each_slot(0, args.tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
   for (int64_t i = 0; i < length; ++i) token_ids[i] = args.topk << 24 | args.tokens, weights[i] = 0;
   for (int64_t i = 0; i < cpu::blocks_of(length, block); ++i) expert_ids[i] = -1;

@@ -1,4 +1,4 @@
-// One tile of a matrix product in floats: the mainloop of both MoE layers and of the GEMMs.
+// One tile of a matrix product in floats: the mainloop of a MoE layer's two matmuls and of the GEMMs.
 #pragma once
 #include "vectors.h"
 
@@ -29,8 +29,7 @@ struct Matrix {
 
   int64_t index(int64_t row, int column) const {
     if (!prepared_rows) return first + row * row_stride + column;
-    const int64_t stored_row = row / 32 * 32 + row % 4 * 8 + row % 32 / 4;
-    return first + (column / 128 * prepared_rows + stored_row) * 128 + column % 128;
+    return first + (column / 128 * prepared_rows + prepared_row(row)) * 128 + column % 128;
   }
 
   // Columns that lie side by side and share a scale.

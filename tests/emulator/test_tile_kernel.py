@@ -24,6 +24,8 @@ def exact_calls(kind):
     if kind in MOE_KINDS:
         yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=288, inter=192, gated=False, bias=True)
         yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=672, inter=192)
+        if kind in ("bf16", "int8"):  # every kind of row in scratch memory is padded
+            yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=496, inter=176)
     elif kind == "mm":
         for m in (1, 70):
             yield itfs.mm_fp8, *exact.mm_case(m=m, n=96, k=1664, prepared=True)
@@ -60,7 +62,7 @@ def test_every_tile_tactic_is_exact(kind):
         ),
         ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
-        ("bf16", "tile_scheduler.h", "wait_for_copies();", "", "not exact"),
+        ("bf16", "tile_scheduler.h", "arrive_after_copies(", "arrive(", "not exact"),
         ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
     ],
     ids=["early_release", "unfilled_slot", "busy_store_buffer", "missing_arrival", "late_copy", "early_exit"],

@@ -22,6 +22,10 @@ from tests.ops.layouts import padded
 from tests.targets import planner, put
 
 MODEL_SHAPES = [(256, 8, 7168, 2048), (256, 8, 7168, 256), (512, 10, 2048, 512), (8, 2, 4096, 14336)]
+PADDED_SHAPES = [
+    (128, 8, 2880, 160),
+    (8, 1, 992, 32),
+]  # their rows in scratch memory are padded to whole lines
 
 
 @pytest.fixture
@@ -241,7 +245,7 @@ def test_a_workspace_serves_fewer_tokens(device):
 def test_scratch_grows_with_the_tokens_and_stays_within_its_bound(arch, processors, mode):
     library = planner(MODES[mode].weights, arch)
     small = moe_problem(moe_case(mode, experts=1, hidden=256, inter=256))
-    for experts, topk, hidden, inter in MODEL_SHAPES:
+    for experts, topk, hidden, inter in MODEL_SHAPES + PADDED_SHAPES:
         last = 0
         for tokens in (1, 2, 64, 256, 257, 1024, 1025, 4096, 65536):
             sizes = {"experts": experts, "topk": topk, "hidden": hidden, "inter": inter, "tokens": tokens}
