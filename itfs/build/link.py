@@ -44,8 +44,8 @@ class Linker:
         return tools.run([self._program, *self._arguments, "--version"]).partition("\n")[0]
 
     def command(self, target: Target, source: str, flags: Sequence[str]) -> list[str]:
-        # A GPU's launcher only checks and plans, and -O2 would add half again to the first call's wait.
-        command = [self._program, *self._arguments, "-O3" if target.driver == "cpu" else "-O1", *_COMPILE]
+        # A GPU's launcher only checks and plans. -O1 is barely faster, and far slower to compile.
+        command = [self._program, *self._arguments, "-O3" if target.driver == "cpu" else "-Og", *_COMPILE]
         if os.path.basename(self._program).startswith("hipcc"):
             # The launcher is host code. Naming any GPU stops hipcc from searching for one.
             command += ["--offload-arch=gfx90a", "-x", "c++"]

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from itfs.ops import calls, checks, routing, sorting
 from itfs.ops.cache import CallCache
 from itfs.ops.moe_checks import Arguments, moe_problem, output_dtype
-from itfs.runtime.shortcuts import allocator
+from itfs.runtime.shortcuts import allocator, lender
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     call: calls.Call
     new_output: Callable[[], Tensor]
-    new_workspace: Callable[[], Tensor]
+    take_workspace: Callable[[int], int]
+    give_workspace: Callable[[int], object]
     workspace_bytes: int
     input_bytes: int
     output_bytes: int
@@ -109,10 +109,8 @@ def asm_moe(
         output_at = output.data_ptr()
         if output is not hidden_states and -prepared.output_bytes < output_at - x_at < prepared.input_bytes:
             checks.in_place_or_apart(hidden_states, output)
-    if workspace is None:
-        workspace = prepared.new_workspace()
-        workspace_at = workspace.data_ptr()
-    else:
+    workspace_at = 0
+    if workspace is not None:
         workspace_at = workspace.data_ptr()
         _check_apart(prepared, workspace_at, x_at, output_at)
     smooth_at = 0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr()
@@ -127,10 +125,15 @@ def asm_moe(
     if prepared.sorts:
         buffers = (sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids)
         sorting.sort_into(buffers, topk_ids, topk_weight, _global_experts(w1, expert_mask), expert_mask)
-    if prepared.output_bytes:
-        call = prepared.call
+    if not prepared.output_bytes:
+        return output
+    call = prepared.call
+    stream = call.stream()
+    if workspace is None:
+        workspace_at = prepared.take_workspace(stream)
+    try:
         addresses = call.pack(
-            call.stream(),
+            stream,
             x_at,
             w1_at,
             w2_at,
@@ -149,6 +152,9 @@ def asm_moe(
             0 if w2_bias is None else w2_bias.data_ptr(),
         )
         call.launch(addresses)
+    finally:
+        if workspace is None:
+            prepared.give_workspace(workspace_at)
     return output
 
 
@@ -179,10 +185,12 @@ def _prepare(scope: Arguments) -> _Prepared:
                 f"workspace must hold at least {needed} bytes, got {workspace.nbytes}. "
                 "itfs.moe_workspace_size gives the size."
             )
+    take_workspace, give_workspace = lender(needed, problem.device)
     return _Prepared(
         call=calls.prepare(problem, choice, workspace_bytes=needed),
         new_output=allocator(x.shape, output_dtype(x, output), problem.device),
-        new_workspace=allocator((needed,), torch.uint8, problem.device),
+        take_workspace=take_workspace,
+        give_workspace=give_workspace,
         workspace_bytes=needed,
         input_bytes=checks.span_bytes(x),
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),

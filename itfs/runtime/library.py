@@ -17,8 +17,6 @@ from itfs.errors import Error
 from itfs.log import timed
 from itfs.runtime.memo import call_cache
 
-__all__ = ["Library", "Plan", "call_cache", "find", "locate", "stand_in_drivers"]
-
 stand_in_drivers: dict[str, str] = {}  # by arch; set through devices.override
 _found: dict[Config, "Library"] = call_cache()
 _opened: dict[Path, list[int]] = {}  # the inodes that each path has had

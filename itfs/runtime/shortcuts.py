@@ -17,11 +17,28 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
         return public
     strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
     quick = partial(empty_strided, tuple(shape), strides, dtype)
-    if device.type == "cpu" or torch.cuda.device_count() == 1:
-        return quick
-    # The quick way can't be told a device: it uses the current one.
-    current, index = _private("_cuda_getDevice") or torch.cuda.current_device, device.index
-    return lambda: quick() if current() == index else public()
+    return _on_device(device, quick, public)
+
+
+def lender(size: int, device: torch.device) -> tuple[Callable[[int], int], Callable[[int], object]]:
+    """Functions that take `size` bytes from torch's allocator for a stream, and give that address back.
+
+    On a GPU they make no tensor, which is a third of an allocation's time.
+    """
+    if device.type == "cpu":
+        allocate, lent = allocator((size,), torch.uint8, device), {}
+
+        def take_tensor(stream: int) -> int:
+            tensor = allocate()
+            lent[tensor.data_ptr()] = tensor
+            return tensor.data_ptr()
+
+        return take_tensor, lent.pop
+    public = partial(torch.cuda.caching_allocator_alloc, size, device)
+    take, give = (_private(f"_cuda_cudaCachingAllocator_raw_{verb}") for verb in ("alloc", "delete"))
+    if take is None or give is None:
+        return public, torch.cuda.caching_allocator_delete
+    return _on_device(device, partial(take, size), public), give
 
 
 def stream_getter(device: torch.device) -> Callable[[], int]:
@@ -44,6 +61,16 @@ def matcher(*tensors: Tensor) -> Callable[..., bool]:
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     expected = [_outline(tensor) for tensor in tensors]
     return lambda *others: [_outline(tensor) for tensor in others] == expected
+
+
+def _on_device(
+    device: torch.device, quick: Callable[..., Any], public: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The quick way can't be told a device: it uses the current one."""
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return quick
+    current, index = _private("_cuda_getDevice") or torch.cuda.current_device, device.index
+    return lambda *arguments: quick(*arguments) if current() == index else public(*arguments)
 
 
 def _outline(tensor: object) -> object:

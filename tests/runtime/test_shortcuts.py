@@ -33,6 +33,18 @@ def test_an_allocator_keeps_to_its_device_whichever_is_current():
             assert allocate().device.index == 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_lender_never_lends_memory_twice_at_once_and_takes_it_back(device):
+    device = torch.device(device)
+    take, give = shortcuts.lender(4096, device)
+    stream, before = shortcuts.stream_getter(device)(), torch.cuda.memory_allocated()
+    first, second = take(stream), take(stream)
+    assert abs(first - second) >= 4096 and first % 16 == second % 16 == 0
+    assert torch.cuda.memory_allocated() - before == (8192 if device.type == "cuda" else 0)
+    give(first), give(second)
+    assert torch.cuda.memory_allocated() == before
+
+
 def test_a_matcher_sees_every_difference_but_the_address():
     first, second = torch.ones(3), torch.ones(4, 6)
     matches = shortcuts.matcher(first, second)
