@@ -27,8 +27,13 @@ HELD_OUT_SHAPES = {
     "gpt-oss-120b": Shape(128, 4, 2880, 2880),
     "granite": Shape(32, 8, 1024, 512),
 }
-# A size that is no multiple of a tile, and a neighbour that is.
-ODD_SHAPES = {"awkward": Shape(128, 8, 2880, 176), "round": Shape(128, 8, 2048, 256)}
+# A size that is no multiple of a tile, a round one with as many weights, and the round ones on either side.
+ODD_SHAPES = {
+    "awkward": Shape(128, 8, 2880, 176),
+    "round": Shape(128, 8, 2048, 256),
+    "narrower": Shape(128, 8, 2816, 128),
+    "wider": Shape(128, 8, 2816, 256),
+}
 SHAPES = MAIN_SHAPES | HELD_OUT_SHAPES | ODD_SHAPES
 
 MAIN_MODES = ("bf16", "fp8-channel", "fp8-block")
@@ -131,7 +136,7 @@ SUITES = {
         moe_cells(MAIN_SHAPES, ("fp8-channel", *MORE_MODES), (1, 8, 64, 4096)),
     ),
     "awkward": Suite(
-        "I = 176, H = 2880 against a round size, for each byte of weights",
+        "I = 176, H = 2880 against round sizes, for each byte of weights",
         moe_cells(ODD_SHAPES, ("bf16", "fp8-channel")),
     ),
     "invariant": Suite(

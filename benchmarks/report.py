@@ -139,7 +139,23 @@ def _modes(cells: list[Match]) -> list[str]:
 
 
 def _awkward(cells: list[Match]) -> list[str]:
-    return _ratios(_against_cell(cells, shape="round"), ("Awkward", "Round"), lambda r: r.us / r.weight_bytes)
+    """Time for each byte of weights also depends on I, so the neighbours' is interpolated to the same I."""
+    ours = {match.ours.cell: match.ours for match in cells}
+    inter, least, most = (SHAPES[name].inter for name in ("awkward", "narrower", "wider"))
+    share, lines = (inter - least) / (most - least), []
+    for row in (row for row in ours.values() if row.shape == "awkward"):
+        others = [
+            ours.get(replace(row, shape=name).cell, _void(row)) for name in ("round", "narrower", "wider")
+        ]
+        equal, narrower, wider = others
+        between = ((1 - share) * narrower.us + share * wider.us) / (
+            (1 - share) * narrower.weight_bytes + share * wider.weight_bytes
+        )
+        ratios = (row.us / row.weight_bytes / cost for cost in (equal.us / equal.weight_bytes, between))
+        times = (_show(each.us, ".1f") for each in (row, *others))
+        lines.append((label(row), *times, *map(_show, ratios), _show(row.error, ".2%")))
+    header = ("Cell", "Awkward, us", "Round, us", "Narrower, us", "Wider, us")
+    return [_table((*header, "Over round", "Over its neighbours", "Worst row"), lines)]
 
 
 def _invariant(cells: list[Match]) -> list[str]:

@@ -64,6 +64,15 @@ def test_the_best_peer_is_the_fastest_right_one_of_the_last_run(tmp_path):
     assert "| cublaslt | wrong |" in report.markdown(rows)
 
 
+def test_the_awkward_size_is_compared_with_round_and_with_a_line_through_its_neighbours():
+    figures = {"awkward": (33, 176), "round": (22, 176), "narrower": (24, 128), "wider": (40, 256)}
+    rows = [
+        Row("awkward", shape, "bf16", 1, "", "itfs", "GPU", "ok", us, weight_bytes=size)
+        for shape, (us, size) in figures.items()
+    ]
+    assert "| 33.0 | 22.0 | 24.0 | 40.0 | 1.50 | 1.10 |" in report.markdown(rows)
+
+
 def test_aiter_compiles_before_it_is_timed_and_with_far_more_time(monkeypatch):
     seconds = {}
     monkeypatch.setattr(Worker, "call", lambda self, *args: seconds.update({args[-1]: self._timeout_seconds}))
