@@ -42,11 +42,15 @@ def record_inputs(text: str, layer: int | None) -> dict[int, tuple[Any, tuple[to
     if layer is not None and not 0 <= layer < len(model.layers):
         raise ValueError(f"--layer must be from 0 to {len(model.layers) - 1}, got {layer}")
     recorded = {}
-    for index in range(len(model.layers)) if layer is None else [layer]:
+    hooks = [
         model.layers[index].block_sparse_moe.experts.register_forward_pre_hook(
             lambda experts, inputs, index=index: recorded.update({index: (experts, inputs)})
         )
+        for index in (range(len(model.layers)) if layer is None else [layer])
+    ]
     model(**AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt"))
+    for hook in hooks:
+        hook.remove()  # or a copy of the module would record over it
     return recorded
 
 
