@@ -202,7 +202,7 @@ struct Prepare {
 
   Input x;
   int k;
-  u8* out;         // [rows, k]; null when the input is used as it is
+  u8* out;         // rows of k; null when the input is used as it is
   int out_stride;  // in bytes
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]; for sorted rows, [k / 128, scale_pitch(rows)]
@@ -220,7 +220,7 @@ constexpr int kPartScaleColumns = 64;
 struct Combine {
   Routing routing;
   const int* row_of_pair;  // null: a pair's row is the pair
-  const u8* parts;         // [pairs, n], weighted unless they are bytes
+  const u8* parts;         // a row of n for each pair, weighted unless they are bytes
   const float* scales;     // of bytes, and weighted: [pairs, n / kPartScaleColumns]
   u8* out;
   i64 out_stride;

@@ -115,7 +115,7 @@ template <class Block> class TileConsumer {
     } else if constexpr (kQuantized && !kWidensWeights && kBlocks == kMostBlocks) {
       // Apart, the first step needs no zeros to add to.
       multiply_8_bit<kBlocks, 1>(sums, 1);
-      multiply_8_bit<kBlocks, 4>(sums, steps_ - 1);
+      multiply_8_bit<kBlocks, kWeights == kInt8 ? 1 : 4>(sums, steps_ - 1);  // unrolled, int8 spills
     } else if constexpr (kQuantized) {
       multiply_8_bit<kBlocks, 1>(sums, steps_);
     } else {

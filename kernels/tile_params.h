@@ -66,7 +66,7 @@ struct TiledLayer {
 // A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
 ITFS_SHARED_CODE int consumers_of(int width) { return width < 64 ? 1 : 2; }
 // Consumers divide the weights, unless the registers allow each a block of rows and all the weights.
-// Those wider multiplies read less of shared memory.
+// Those wider multiplies read less of shared memory. seat_of() has one more case.
 ITFS_SHARED_CODE bool divides_rows(int width) { return width == 96; }
 ITFS_SHARED_CODE int column_shares(int width) { return divides_rows(width) ? 1 : consumers_of(width); }
 ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / column_shares(width); }
