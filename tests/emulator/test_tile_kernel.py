@@ -58,7 +58,7 @@ def test_every_tile_tactic_is_exact(kind):
             "tile_consumer.h",
             "break;\n      wait(control_.filled",
             "break;\n      if (0) wait(control_.filled",
-            "not exact",
+            "a block that has ended",
         ),
         ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
