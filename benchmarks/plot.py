@@ -29,7 +29,7 @@ def _panel(axes: Any, suite: str, cells: list[Match]) -> None:
         first = places[-1] + 2 if places else 0
         places += range(first, first + len(group))
         middle, transform = (first + places[-1]) / 2, axes.get_xaxis_transform()
-        axes.text(middle, -0.17, name, transform=transform, ha="center", va="top", fontsize=7)
+        axes.text(middle, -0.17, name, transform=transform, ha="center", va="top", fontsize=6)
     cells = [match for group in groups.values() for match in group]
 
     speedups = [match.speedup for match in cells]
