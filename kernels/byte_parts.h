@@ -1,5 +1,6 @@
 // A slot's result as bytes, which halves what a large batch sends to memory and back. Each
 // kPartScaleColumns columns share a power of two, so small integers stay exact. A byte is the value plus 128.
+// Those columns lie as wgmma leaves them: unit q holds columns 2q and 2q + 1 of every eight.
 #pragma once
 #include "numbers.h"
 
@@ -21,7 +22,6 @@ ITFS_DEVICE u32 to_bytes(float a, float b, float c, float d, float step) {
   return pick_bytes<0x5410>(pick_bytes<0x40>(bits(a), bits(b)), pick_bytes<0x40>(bits(c), bits(d)));
 }
 
-// Word i of a unit holds columns 2i and 2i + 1 of its first eight, then the same of its second eight.
 ITFS_DEVICE void add_bytes(const Unit& unit, float scale, float (&sums)[2][8]) {
   const u32 high = as_bits(0x1p23f);
 #pragma unroll
@@ -31,6 +31,22 @@ ITFS_DEVICE void add_bytes(const Unit& unit, float scale, float (&sums)[2][8]) {
     sums[0][2 * i + 1] += (as_float(pick_bytes<0x7441>(word, high)) - kByteBias) * scale;
     sums[1][2 * i] += (as_float(pick_bytes<0x7442>(word, high)) - kByteBias) * scale;
     sums[1][2 * i + 1] += (as_float(pick_bytes<0x7443>(word, high)) - kByteBias) * scale;
+  }
+}
+
+// Swaps word i of lane q with word q of lane i, among four adjacent lanes. Units of sums that came from
+// add_bytes() then hold adjacent columns.
+ITFS_DEVICE void transpose_words(Unit& unit) {
+#pragma unroll
+  for (int mask = 1; mask < 4; mask *= 2) {
+    const bool is_upper = lane_index() & mask;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & mask) continue;
+      u32 &low = unit.words[i], &high = unit.words[i + mask];
+      const u32 word = read_xor_lane(is_upper ? low : high, mask);
+      low = is_upper ? word : low, high = is_upper ? high : word;
+    }
   }
 }
 

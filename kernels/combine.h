@@ -42,8 +42,7 @@ template <bool kBytes> ITFS_DEVICE void combine(const Combine& p) {
       if (row < 0 || unit >= units) continue;
       load_streaming<4>(parts[i].words, address(row, unit));
       if (kBytes)
-        scales[i] =
-            p.scales[row * i64(ceil_div(p.n, kPartScaleColumns)) + unit * kColumns / kPartScaleColumns];
+        scales[i] = p.scales[row * i64(p.n / kPartScaleColumns) + unit * kColumns / kPartScaleColumns];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -66,7 +65,9 @@ template <bool kBytes> ITFS_DEVICE void combine(const Combine& p) {
   Unit* const out = reinterpret_cast<Unit*>(p.out + token * p.out_stride) + unit * kResults;
 #pragma unroll
   for (int i = 0; i < kResults; ++i) {
-    if (unit < units) out[i] = pack_unit(p.dtype, sums[i]);
+    Unit result = pack_unit(p.dtype, sums[i]);
+    if (kBytes) transpose_words(result);
+    if (unit < units) out[i] = result;
   }
 }
 

@@ -159,6 +159,18 @@ ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& ba
       : "memory");
 }
 
+// These have no branch, which would keep the compiler from mixing the work before them with that after.
+ITFS_DEVICE void store_float_if(bool condition, float* to, float value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(condition)),
+               "l"(to), "f"(value));
+}
+
+ITFS_DEVICE void store_16_bytes_if(bool condition, u8* to, const u32* words) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(
+                   int(condition)),
+               "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
 ITFS_DEVICE void store_matrices(u32 to, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),

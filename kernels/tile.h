@@ -3,6 +3,7 @@
 #include "tile_consumer.h"
 #include "tile_loader.h"
 #include "tile_scheduler.h"
+#include "tile_short.h"
 
 namespace itfs {
 
@@ -33,7 +34,9 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
 
 template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (is_elected()) {
-    if (warp < 3 - block.gathers()) prefetch_map(block.p.maps[warp]);
+    const bool has_map = warp == kMapOfW || (warp == kMapOfX && !block.gathers()) ||
+                         (warp == kMapOfOut && Block::kEnding != kByteParts);
+    if (has_map) prefetch_map(block.p.maps[warp]);
     make_barriers(block, warp);
   }
   // A scale that the call doesn't have is never copied, and stays 1.
@@ -100,6 +103,22 @@ ITFS_DEVICE void run_matmul(const Tiled& p, int warp, RowTally& tally) {
   }
 }
 
+template <bool kProduces, int kSteps>
+ITFS_DEVICE void run_short_down(const Tiled& p, int warp, RowTally& tally) {
+  ITFS_DYNAMIC_SHARED(TileControl, control);
+  if constexpr (kQuantized && !kWidensWeights) {
+    const ShortBlock<kSteps> block{{p, control[0]}};
+    set_up(block, warp);
+    if constexpr (kProduces) {
+      if (warp == 0) schedule(block);
+      if (warp == 1) load_short_tiles(block);
+    } else {
+      tally.tell(p);
+      ShortConsumer<ShortBlock<kSteps>>(block, warp - kProducerWarps).run();
+    }
+  }
+}
+
 // This and tile_layer() are templates, so that a binary which has no use for them never compiles them.
 template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer& p, int warp) {
   RowTally tally;
@@ -108,7 +127,10 @@ template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer&
   // Down lays out shared memory afresh.
   publish_shared_writes();
   sync_roles();
-  if (p.down_ending == kPlain) {
+  if (p.down_is_short) {
+    p.down.part_steps == 1 ? run_short_down<kProduces, 1>(p.down, warp, tally)
+                           : run_short_down<kProduces, kShortSteps>(p.down, warp, tally);
+  } else if (p.down_ending == kPlain) {
     p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, tally)
                         : run_matmul<kProduces, kPlain, 64>(p.down, warp, tally);
   } else {

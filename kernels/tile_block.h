@@ -5,6 +5,14 @@
 
 namespace itfs {
 
+// What wgmma's sums of such operands are.
+template <Dtype kDtype> struct PartOf {
+  using Type = float;
+};
+template <> struct PartOf<kInt8> {
+  using Type = int;
+};
+
 // Read through one lane, so that the compiler keeps what follows from it in uniform registers.
 ITFS_DEVICE Tile uniform_tile(const Slot& slot) {
   const Tile& tile = slot.tile;

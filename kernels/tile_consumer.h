@@ -5,13 +5,6 @@
 
 namespace itfs {
 
-template <Dtype kDtype> struct PartOf {
-  using Type = float;
-};
-template <> struct PartOf<kInt8> {
-  using Type = int;
-};
-
 // Sixteen int4 values as e4m3. A nibble picks its byte from one table of each sign.
 ITFS_DEVICE Unit int4_to_fp8(const u32* words) {
   Unit unit;

@@ -1,10 +1,24 @@
 // The end of a tile: each consumer warp finishes its own 16 rows of a block and stores them.
 #pragma once
 #include "activation.h"
-#include "byte_parts.h"
-#include "tile_block.h"
+#include "tile_bytes.h"
 
 namespace itfs {
+
+// Reading the table takes longer than the arithmetic, so it is read once for all the blocks.
+template <int kBlocks, int kSums>
+ITFS_DEVICE void scale_and_bias(const Slot& slot, int share, bool has_bias, float (&sums)[kBlocks][kSums]) {
+  const Affine* table = slot.affine + share * kSums + lane_index() % 4;
+#pragma unroll
+  for (int j = 0; j < kSums / 4; ++j) {
+    const TwoFloats scales = table[4 * j].scales, biases = has_bias ? table[4 * j].biases : TwoFloats{};
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      float& sum = sums[i / 4][4 * j + i % 4];
+      sum = sum * scales.values[i % 2] + biases.values[i % 2];
+    }
+  }
+}
 
 template <class Block> class TileEpilogue {
   static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns, kBlocks = Block::kOwnBlocks;
@@ -13,8 +27,7 @@ template <class Block> class TileEpilogue {
   static constexpr int kPassBytes = store_bytes(Block::kEnding, Block::kWidth),
                        kPassColumns = kPassBytes / kElementBytes, kPasses = kColumns / kPassColumns;
   using Sums = float[kBlocks][kWidth / 2];
-  // Each holds two adjacent results, or four bytes of a part.
-  static constexpr int kPassWords = kPassColumns / (kByteResult ? 8 : 4);
+  static constexpr int kPassWords = kPassColumns / 4;  // each holds two adjacent results
   using Words = u32[kPasses * kPassWords];
 
  public:
@@ -24,26 +37,20 @@ template <class Block> class TileEpilogue {
   // `blocks` is how many of the consumer's blocks reach this warp's rows.
   ITFS_DEVICE void finish(const Slot& slot, const Seat& seat, int blocks, Sums& sums) {
     seat_ = seat;
-    if (block_.p.is_affine && blocks) scale_and_bias(slot, sums);
-    const bool whole = block_.p.stores_whole || always_stores_whole(Block::kEnding);
+    if (block_.p.is_affine && blocks)
+      scale_and_bias(slot, seat.share, !kIsGemm && block_.p.mm.bias.data, sums);
     if constexpr (kRequantizes) requantize(slot, blocks, sums);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       if (b >= blocks) break;
-      Words words;
-      if (!kRequantizes) transform(slot, first_row(b), sums[b]);
       if constexpr (kByteResult) {
-        pack_as_part(slot, first_row(b), sums[b], words);
+        const Tile tile = slot.tile;
+        store_as_bytes(block_.p.mm, tile, first_row(b), first_column(tile),
+                       own_row_weight(slot, first_row(b)), sums[b]);
       } else {
-        pack(sums[b], words);
+        if (!kRequantizes) transform(slot, first_row(b), sums[b]);
+        store_through_buffer(slot, b, sums[b]);
       }
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (b + pass == 0 || !whole) wait_for_stores<0>(), sync_warp();
-        write_piece(piece(whole ? b * kPasses + pass : 0), words + pass * kPassWords);
-        if (!whole) store<1>(slot, b, pass, piece(0));
-      }
-      if (whole) store<kPasses>(slot, b, 0, piece(b * kPasses));
     }
   }
 
@@ -59,27 +66,12 @@ template <class Block> class TileEpilogue {
   // A piece is 16 rows of kPassBytes.
   ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
 
-  // Reading the table takes longer than the arithmetic, so it is read once for all the blocks.
-  ITFS_DEVICE void scale_and_bias(const Slot& slot, Sums& sums) const {
-    const Affine* table = slot.affine + seat_.share * kWidth / 2 + lane_index() % 4;
-    const bool has_bias = !kIsGemm && block_.p.mm.bias.data;
-#pragma unroll
-    for (int j = 0; j < kWidth / 8; ++j) {
-      const TwoFloats scales = table[4 * j].scales, biases = has_bias ? table[4 * j].biases : TwoFloats{};
-#pragma unroll
-      for (int i = 0; i < 4 * kBlocks; ++i) {
-        float& sum = sums[i / 4][4 * j + i % 4];
-        sum = sum * scales.values[i % 2] + biases.values[i % 2];
-      }
-    }
-  }
-
   ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
     const int lane = lane_index();
     if constexpr (Block::kIsUp) {
       activate_and_smooth(slot, values);
-    } else if constexpr (!kIsGemm && !kByteResult) {
-      const float weights[2] = {slot.factors[row + lane / 4], slot.factors[row + lane / 4 + 8]};
+    } else if constexpr (Block::kIsDown) {
+      const float weights[2] = {slot.row_weights[row + lane / 4], slot.row_weights[row + lane / 4 + 8]};
 #pragma unroll
       for (int i = 0; i < kWidth / 2; ++i) values[i] *= weights[i / 2 % 2];
     }
@@ -91,7 +83,7 @@ template <class Block> class TileEpilogue {
 #pragma unroll
     for (int i = 0; Block::kEnding == kGated && i < kColumns / 2; ++i) values[i] *= values[kColumns / 2 + i];
     if (!block_.has_column_factors()) return;
-    const float* factors = slot.factors + seat_.share * kColumns + lane_index() % 4 * 2;
+    const float* factors = slot.input.factors + seat_.share * kColumns + lane_index() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];
   }
@@ -152,30 +144,17 @@ template <class Block> class TileEpilogue {
     }
   }
 
-  // The routing weight goes into the scales.
-  ITFS_DEVICE void pack_as_part(const Slot& slot, int row, const float* values, Words& words) const {
-    constexpr int kGroups = kColumns / kPartScaleColumns, kEach = kPartScaleColumns / 2;
-    const int lane = lane_index();
-    float steps[2 * kGroups], own_step = 0;  // [group][half of the rows]
+  ITFS_DEVICE void store_through_buffer(const Slot& slot, int b, const float* values) const {
+    const bool whole = block_.p.stores_whole || always_stores_whole(Block::kEnding);
+    Words words;
+    pack(values, words);
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      float largest = 0;
-#pragma unroll
-      for (int j = 0; j < kEach / 2; ++j)
-        largest = max_or_nan(largest, magnitude(values[i / 2 * kEach + j / 2 * 4 + i % 2 * 2 + j % 2]));
-      steps[i] = byte_step_for(max_of_lanes<4>(largest));
-      if (lane % 4 == i) own_step = steps[i];
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (b + pass == 0 || !whole) wait_for_stores<0>(), sync_warp();
+      write_piece(piece(whole ? b * kPasses + pass : 0), words + pass * kPassWords);
+      if (!whole) store<1>(slot, b, pass, piece(0));
     }
-#pragma unroll
-    for (int i = 0; i < kColumns / 8; ++i) {
-      const float* v = values + i / 2 * 8 + i % 2 * 2;
-      words[i] = to_bytes(v[0], v[1], v[4], v[5], steps[i * 4 / kEach * 2 + i % 2]);
-    }
-    const int own_row = row + lane / 4 + lane % 2 * 8, groups = ceil_div(block_.n(), kPartScaleColumns);
-    const int group = first_column(slot.tile) / kPartScaleColumns + lane % 4 / 2;
-    if (lane % 4 < 2 * kGroups && own_row < slot.tile.rows && group < groups)
-      block_.p.mm.out_scales[(slot.tile.first_row + own_row) * i64(groups) + group] =
-          scale_of_bytes(own_step, slot.factors[own_row]);
+    if (whole) store<kPasses>(slot, b, 0, piece(b * kPasses));
   }
 
   ITFS_DEVICE void write_piece(u8* buffer, const u32* words) const {
@@ -210,7 +189,8 @@ template <class Block> class TileEpilogue {
     const Tile tile = slot.tile;
     const int byte = first_column(tile) * kElementBytes + pass * kPassBytes;
     const int row = tile.first_row + first_row(block);
-    const u32 live_rows = ballot(slot.sources[first_row(block) + lane_index() % 16] >= 0);
+    const int own_row = first_row(block) + lane_index() % 16;
+    const u32 live_rows = ballot(kIsGemm ? slot.input.sources[own_row] >= 0 : own_row < tile.rows);
     publish_shared_writes();
     sync_warp();
     if (live_rows != ~0u) {
@@ -234,7 +214,8 @@ template <class Block> class TileEpilogue {
     const int lane = opaque(u32(thread_index())) % kLanes, byte = box.byte + lane % kUnits * 16;
     u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
     if (byte >= block_.n() * kElementBytes) live_rows = 0;
-#pragma unroll
+    constexpr int kAtOnce = kIsGemm ? 16 : 2;  // a layer's kernel has no registers to spare
+#pragma unroll kAtOnce
     for (int i = 0; i < 16; i += kLanes / kUnits) {
       const int row = i + lane / kUnits;
       const Unit unit = *reinterpret_cast<const Unit*>(buffer + place(row, lane % kUnits));

@@ -134,7 +134,7 @@ template <class Block> class RowGatherer {
             opaque(u32(Block::kWeightBytes + thread / 8 * kTileStepBytes + (thread % 8 ^ thread / 8) * 16))) {
 #pragma unroll
     for (int i = 0; Block::kIsUp && i < 4 * kRuns; ++i)
-      sources_[i] = slot.sources[thread / 8 + i * kRowsApart];
+      sources_[i] = slot.input.sources[thread / 8 + i * kRowsApart];
   }
 
   ITFS_DEVICE void copy(int step, int k_bytes, u32 stage, int rows) const {
@@ -170,7 +170,7 @@ class ScaleCopier {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = i * kCopyThreads + thread;
-      const int source = block.gathers() ? slot.sources[row] : tile.first_row + row;
+      const int source = block.gathers() ? slot.input.sources[row] : tile.first_row + row;
       x_index_[i] = row < tile.rows ? scale_index(mm_.x.scales, tile.batch, source, 0) : -1;
     }
     w_index_ = mm_.block_scales.values.data && thread < 4 ? block.block_scale_index(tile, thread) : -1;

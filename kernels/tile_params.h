@@ -61,6 +61,7 @@ struct TiledLayer {
   Tiled up, down;
   Ending down_ending;
   int down_width;
+  bool down_is_short;
 };
 
 // A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
@@ -77,8 +78,10 @@ ITFS_SHARED_CODE int tile_columns(Ending ending, int width) { return ending == k
 
 ITFS_SHARED_CODE int result_size(Ending ending) { return kQuantized && ending != kPlain ? 1 : 2; }
 
-// Such a tile's results are so few that they always fit in the store buffers.
-ITFS_SHARED_CODE bool always_stores_whole(Ending ending) { return kQuantized && ending == kGated; }
+// Such a tile's results always fit in the store buffers, or need none.
+ITFS_SHARED_CODE bool always_stores_whole(Ending ending) {
+  return kQuantized && (ending == kGated || ending == kByteParts);
+}
 
 // How many bytes of each row a consumer writes, and how many at a time.
 ITFS_SHARED_CODE int result_bytes(Ending ending, int width) {
@@ -89,6 +92,7 @@ ITFS_SHARED_CODE int store_bytes(Ending ending, int width) {
 }
 // Of one warp.
 ITFS_SHARED_CODE int store_buffer_bytes(Ending ending, int width, int blocks, bool whole) {
+  if (ending == kByteParts) return 0;
   return 16 *
          (whole ? consumer_blocks(width, blocks) * result_bytes(ending, width) : store_bytes(ending, width));
 }
@@ -102,6 +106,17 @@ ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
 }
 // Each consumer widens into one of two buffers while it multiplies the other.
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
+
+// The copy engine is slow with a box whose part of a row is no multiple of 32 bytes. So the last step of
+// such a K may start this much earlier, with zeros in one operand for what it repeats.
+ITFS_SHARED_CODE int overlap_bytes(int k_bytes) { return k_bytes > kTileStepBytes ? k_bytes & 16 : 0; }
+
+// A short down keeps all of K of a tile's weights in shared memory, while blocks of rows pass by.
+constexpr int kShortSteps = 2, kShortWidth = 128, kShortBlocks = 6;
+constexpr int kShortWeightStages = 2, kShortRowStages = 5;
+constexpr int kShortWeightBytes = kShortSteps * 2 * kShortWidth * kTileStepBytes,
+              kShortRowBytes = kShortSteps * kTileBlockBytes;
+constexpr int kShortBytes = kShortWeightStages * kShortWeightBytes + kShortRowStages * kShortRowBytes;
 
 // What one warp sends to the block that sums a split tile, and the room for all that a block gets.
 ITFS_SHARED_CODE int partial_bytes(int width, int blocks) {
@@ -133,14 +148,21 @@ struct Affine {
   TwoFloats scales, biases;
 };
 
+struct SlotInput {
+  int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
+  float factors[256];                            // of up: each column's smooth scale
+};
+
 // All that the other warps need to know of one tile.
 struct alignas(16) Slot {
-  int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
+  union {
+    SlotInput input;
+    float row_weights[kShortBlocks * kTileBlockRows];  // of down, which needs no sources
+  };
   union {
     Affine affine[128];
     float block_scales[kTableSteps][4];  // for each kScaleRows of the weights
   };
-  float factors[256];  // plain: each row's routing weight; else each column's smooth scale
   Tile tile;
 };
 
@@ -159,6 +181,7 @@ struct alignas(1024) TileControl {
   Barrier wants_tile, summed[kConsumerWarps];
 };
 
-static_assert(sizeof(TileControl) <= 19 * 1024, "four of the largest 8-bit stages must still fit");
+static_assert(sizeof(TileControl) <= 19 * 1024,
+              "four of the largest 8-bit stages, or a short down, must fit");
 
 }  // namespace itfs

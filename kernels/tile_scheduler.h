@@ -69,7 +69,7 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   const int lane = lane_index(), n = block.n();
 #pragma unroll 1
   for (int row = lane; Block::kIsDown && row < tile.rows; row += kLanes) {
-    copy_float(slot.factors + row, mm.row_weights + tile.first_row + row);
+    copy_float(slot.row_weights + row, mm.row_weights + tile.first_row + row);
   }
   if (block.has_scale_table()) fill_scale_table(block, tile, slot);
   if (block.p.is_affine) {
@@ -84,9 +84,9 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
 #pragma unroll 1
   for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
     const int column = block.first_column(tile) + i;
-    slot.factors[i] = column >= n          ? 0
-                      : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column)
-                                           : 1;
+    slot.input.factors[i] = column >= n          ? 0
+                            : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column)
+                                                 : 1;
   }
 }
 
@@ -140,7 +140,8 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     Slot& slot = control.slots[ring.index];
     wait(control.freed[ring.index], ring.phase ^ 1);
 #pragma unroll
-    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) slot.sources[j * kLanes + lane] = sources[j];
+    for (int j = 0; !Block::kIsDown && j < 2 * kTileMaxBlocks; ++j)
+      slot.input.sources[j * kLanes + lane] = sources[j];
     if (lane == 0) slot.tile = tile;
     arrive(control.placed[ring.index]);
     if (!found) break;

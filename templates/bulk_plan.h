@@ -106,14 +106,17 @@ inline bool prefers_bulk(const BulkPlans& plans, const Layer& layer, Load load, 
 
 // Lets down fetch its weights beside up, if there is room. Down takes over half of an SM's memory, or the
 // GPU would put two of its blocks on some SMs and none on others.
-inline void share_processors(BulkPlans& plans, const Layer& layer) {
+inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
   constexpr int kUpBytes = 110 * 1024;
   BulkPlan up = plans[0], down = plans[1];
   // Down asks for little at a time, so that up ends sooner.
   up.lead = layer.routing.tokens == 1 ? 4 : 6, down.depth = 2;
-  if (fit(up, layer.up, layer.routing, kUpBytes) &&
-      fit(down, layer.down, layer.routing, kBulkSharedBytes - kUpBytes))
-    plans[0] = up, plans[1] = down;
+  // Up may give up rows for it, since few experts have more than these.
+  constexpr int kLeastRows = 4;
+  while (!fit(up, layer.up, layer.routing, kUpBytes)) {
+    if (--up.rows < greater(kLeastRows, 2 * load.rows)) return;
+  }
+  if (fit(down, layer.down, layer.routing, kBulkSharedBytes - kUpBytes)) plans[0] = up, plans[1] = down;
 }
 
 inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int processors, Knobs& knobs) {
@@ -124,7 +127,7 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
   }
   // Sharing leaves fewer stages, so it pays only while the change of kernel is much of the time.
   const bool is_short = load.groups * layer.up.w_group_stride < processors * (i64(512) << 10);
-  if (knobs.choose(is_short, 2)) share_processors(plans, layer);
+  if (knobs.choose(is_short, 2)) share_processors(plans, layer, load);
   return 0;
 }
 

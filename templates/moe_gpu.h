@@ -51,7 +51,10 @@ inline bool prefers_sorted_input(const Matmul& up, Load load) {
 // Results that L2 can't hold go to memory and back, which for narrow experts takes longer than reading
 // their weights. As bytes they gain an error that is small beside that of 8-bit activations.
 inline bool prefers_byte_parts(const Matmul& down, Load load) {
-  return i64(load.groups) * load.rows * down.n * 2 > 24 << 20 && down.k <= 4096;
+  const i64 bytes = i64(load.groups) * load.rows * down.n * 2;
+  // The narrowest experts gain some 3% or more well before that.
+  if (can_be_short(down) && load.rows >= 16) return bytes >= 8 << 20;
+  return bytes > 24 << 20 && down.k <= 4096;
 }
 
 // Where the tile kernel is the other choice. Streaming starts sooner but reads a little more slowly, and
@@ -82,7 +85,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
-    if (kQuantized && !a.batch_invariant && knobs.choose(prefers_byte_parts(layer.down, load), 2))
+    if (kQuantized && !a.batch_invariant && a.hidden % kPartScaleColumns == 0 &&
+        knobs.choose(prefers_byte_parts(layer.down, load), 2))
       plan.layer.down.out_dtype = kInt8;
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
     // Smoothing differs by expert, so each pair needs its own row anyway.
@@ -166,7 +170,7 @@ inline int launch_sort_rows(Gpu& gpu, Prepare& p, Matmul& up, const Scratch& s) 
 }
 
 // Bytes leave half of a result's room free: for padding, and for their scales behind the last row.
-inline void store_as_bytes(Matmul& mm, bool may_pad) {
+inline void lay_out_as_bytes(Matmul& mm, bool may_pad) {
   mm.out_stride = padded(mm.n, may_pad ? mm.n / 2 : 0);
   mm.out_scales = reinterpret_cast<float*>(mm.out + mm.groups.rows * mm.out_stride);
 }
@@ -180,9 +184,9 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   if (!plan.sorts_input && up.x.dtype != kOperand)
     rewrite_input(prepare, up, kOperand, s.input, input_stride(a));
   up.out_stride = inner_stride(a);
-  if (kQuantized) up.out_dtype = kOperand, store_as_bytes(up, true);
+  if (kQuantized) up.out_dtype = kOperand, lay_out_as_bytes(up, true);
   down.x = sorted_input(up.out, up.out_stride, up.out_scales, up.groups.rows);
-  if (down.out_dtype == kInt8) store_as_bytes(down, !plan.sorts_input);
+  if (down.out_dtype == kInt8) lay_out_as_bytes(down, !plan.sorts_input);
   ITFS_TRY(plan.sorts_input ? launch_sort_rows(gpu, prepare, up, s) : launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile_layer(gpu, up, down, plan.tile, s.tile_counters, prepare.long_blocks));
   return launch_combine(gpu, a, layer, s.row_of_pair);

@@ -34,14 +34,16 @@ inline int encode_maps(Tiled& p, const TilePlan& plan) {
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
   const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
+  const int box_rows =
+      plan.is_short_down ? plan.width : weight_box_rows(plan.ending, plan.width, plan.pairing);
   ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : weights_of(mm), kWeightStepBytes,
-                  weight_box_rows(plan.ending, plan.width, plan.pairing) >> mm.gated, 1 << mm.gated,
-                  plan.fetch_256));
+                  box_rows >> mm.gated, 1 << mm.gated, plan.fetch_256));
   if (!mm.source_rows) {
     ITFS_TRY(encode(p.maps[kMapOfX],
                     {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
                     kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
   }
+  if (plan.ending == kByteParts) return 0;
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.maps[kMapOfOut],
                 {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
@@ -77,6 +79,7 @@ inline i64 most_tiles(const Matmul& mm, const TilePlan& plan) {
 }
 
 inline int shared_bytes(const TilePlan& plan) {
+  if (plan.is_short_down) return sizeof(TileControl) + kShortBytes;
   return fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
 }
 
@@ -102,7 +105,9 @@ inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {
 inline int launch_tile_layer(Gpu& gpu, const Matmul& up, const Matmul& down, const TilePlan (&plans)[2],
                              TileCounters* counters, bool long_blocks) {
   static Kernel kernel{"itfs_tile_layer"};
-  TiledLayer p = {tiled(up, plans[0], true), tiled(down, plans[1], true), plans[1].ending, plans[1].width};
+  TiledLayer p = {tiled(up, plans[0], true), tiled(down, plans[1], true), plans[1].ending, plans[1].width,
+                  plans[1].is_short_down};
+  ITFS_REQUIRE(!p.down_is_short || p.down.bulk_scales, "the short down has no threads that copy scales");
   p.up.sums_two_steps = long_blocks;
   for (int i = 0; i < 2; ++i) {
     Tiled& matmul = i ? p.down : p.up;

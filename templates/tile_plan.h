@@ -12,7 +12,7 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, prefetch_steps;
-  bool stores_whole, only_tile, read_once, fetch_256;
+  bool stores_whole, only_tile, read_once, fetch_256, is_short_down;
 };
 
 inline Ending ending_of(const Matmul& mm) {
@@ -145,18 +145,9 @@ inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, co
   return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
 }
 
-inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
-                     TilePlan& plan) {
-  plan = {ending_of(mm)};
-  ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
-
-  if (is_gemm) plan.pairing = Pairing(knobs.choose(preferred_pairing(mm, load, processors, plan), 3));
-  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
-  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
-               "contiguous tiles can't share weights");
-
-  // Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
-  // Memory likes long reads, but they cost L2 time that many rows, or rows that straddle lines, can't spare.
+// Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
+// Memory likes long reads, but they cost L2 time that many rows, or rows that straddle lines, can't spare.
+inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs& knobs, TilePlan& plan) {
   const i64 k_bytes = operand_bytes(mm), all_rows = i64(load.groups) * load.rows;
   const bool is_light = all_rows * (2 * mm.n + k_bytes) < 12 << 20;
   const int most_rows = !kQuantized ? 128 : is_up(plan.ending) ? 96 : 64;
@@ -168,6 +159,32 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
       !is_gemm && ((!is_up(plan.ending) && has_many_results) || (!kQuantized && !is_light && load.rows > 64));
   const int cache = knobs.choose(!floods + 2 * reads_long, 4);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
+}
+
+// The short down takes scales of the weights from one table: by channel, or by block in FP32.
+inline bool can_be_short(const Matmul& mm) {
+  const Array& by_block = mm.block_scales.values;
+  return !kWidensWeights && steps_of(mm) <= kShortSteps && !mm.bias.data &&
+         (by_block.data ? by_block.dtype == kFp32 : bool(mm.channel_scales.values.data));
+}
+
+inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
+                     TilePlan& plan) {
+  plan = {ending_of(mm)};
+  if (plan.ending == kByteParts && can_be_short(mm) && knobs.choose(true, 2)) {
+    plan = {kByteParts, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
+    plan.is_short_down = true;
+    choose_cache_hints(mm, is_gemm, load, knobs, plan);
+    return 0;
+  }
+  ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
+
+  if (is_gemm) plan.pairing = Pairing(knobs.choose(preferred_pairing(mm, load, processors, plan), 3));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
+  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
+               "contiguous tiles can't share weights");
+
+  choose_cache_hints(mm, is_gemm, load, knobs, plan);
 
   // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
   const bool ends_often = plan.pairing != kAlone && kQuantized && plan.width == 128 &&
@@ -199,7 +216,10 @@ inline int describe(const TilePlan& plan, char* text, int size) {
   return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s)",
                   plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
                   plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
-                  plan.stores_whole ? ", stores whole" : "", plan.ending == kByteParts ? ", bytes" : "");
+                  plan.ending == kByteParts ? ", bytes"
+                  : plan.stores_whole       ? ", stores whole"
+                                            : "",
+                  plan.is_short_down ? ", short" : "");
 }
 
 }  // namespace itfs

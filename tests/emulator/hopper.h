@@ -204,6 +204,17 @@ inline void store_matrices(u32 to, const u32* words) {
   in_warp(MatrixStore{shared_bytes(to, 16, 16), words});
 }
 
+inline void store_float_if(bool condition, float* to, float value) {
+  if (condition) *to = value;
+}
+
+inline void store_16_bytes_if(bool condition, u8* to, const u32* words) {
+  struct alignas(16) Words {
+    u32 words[4];
+  };
+  if (condition) *reinterpret_cast<Words*>(to) = {{words[0], words[1], words[2], words[3]}};
+}
+
 // ---- Copies by the copy engine (TMA)
 
 struct Box {

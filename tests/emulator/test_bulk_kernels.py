@@ -5,7 +5,8 @@ import torch
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import calls, cases
+from itfs.ops import calls, cases, reference
+from itfs.ops.moe_checks import moe_problem
 from tests.emulator import Edit, emulate
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits
@@ -54,6 +55,14 @@ def test_tokens_with_no_expert_here_give_zeros(tokens):
     case, want = exact.moe_case("fp8", tokens=tokens, bias=True)
     case["topk_ids"][:] = -1
     assert_exact(run(case), torch.zeros_like(want))
+
+
+def test_up_gives_up_rows_to_share_an_sm_with_down():
+    case, _ = exact.moe_case("fp8", tokens=8, experts=9, hidden=2880, inter=32)
+    case["topk_ids"][:, 0] = 3  # more rows than are left
+    with emulate("sm_90a", processors=4):
+        assert "up stream(bulk 4 x" in moe_problem(case).plan().description
+    assert_exact(run(case, processors=4), reference.moe(**case), case, FLOAT32_NOISE)
 
 
 def test_the_bits_do_not_depend_on_the_order_of_the_warps():

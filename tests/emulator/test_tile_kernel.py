@@ -22,10 +22,12 @@ WAIT, RELEASE = "wait_for_multiplies<0>();", "if (b == kBlocks - 1) release(stag
 def exact_calls(kind):
     """Few rows, which split K and have one tile a cluster; then enough to fill pairs of tiles."""
     if kind in MOE_KINDS:
-        yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=288, inter=192, gated=False, bias=True)
-        yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=672, inter=192)
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=5, hidden=320, inter=192, gated=False, bias=True)
+        yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=704, inter=192)
         if kind in ("bf16", "int8"):  # every kind of row in scratch memory is padded
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=496, inter=176)
+        if kind == "int8":  # the short down's second step overlaps its first
+            yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=320, inter=144)
     elif kind == "mm":
         for m in (1, 70):
             yield itfs.mm_fp8, *exact.mm_case(m=m, n=96, k=1664, prepared=True)
@@ -64,8 +66,17 @@ def test_every_tile_tactic_is_exact(kind):
         ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
         ("bf16", "tile_scheduler.h", "arrive_after_copies(", "arrive(", "not exact"),
         ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
+        ("int8", "tile_short.h", "sync_warps(5 + share(), 4);", "", "not exact"),
     ],
-    ids=["early_release", "unfilled_slot", "busy_store_buffer", "missing_arrival", "late_copy", "early_exit"],
+    ids=[
+        "early_release",
+        "unfilled_slot",
+        "busy_store_buffer",
+        "missing_arrival",
+        "late_copy",
+        "early_exit",
+        "unsynced_overlap",
+    ],
 )
 def test_a_planted_race_is_noticed(kind, file, statement, replacement, message):
     with pytest.raises((AssertionError, itfs.Error), match=message):
@@ -76,5 +87,15 @@ def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
     with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
         plans = [plan.description for kind in KINDS for *_, plan in results(exact_calls(kind), Mainloop.TILE)]
     assert {launch.name for launch in gpu.launches if "tile" in launch.name} == declared_kernels("itfs_tile")
-    for way in ("shares rows", "shares weights", "split 3", "prefetch 4", "stores whole", "sorted", "bytes"):
+    ways = (
+        "shares rows",
+        "shares weights",
+        "split 3",
+        "prefetch 4",
+        "stores whole",
+        "sorted",
+        "bytes)",
+        "short",
+    )
+    for way in ways:
         assert any(way in plan for plan in plans), way

@@ -1,4 +1,4 @@
-"""What Hopper does only for large batches, forced on small ones: sorted input, and parts kept as bytes."""
+"""What Hopper does for large batches, forced on small ones: sorted input, bytes, the short down."""
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ from itfs.ops import calls, reference
 from itfs.ops.cases import moe_case
 from itfs.ops.moe_checks import moe_problem
 from itfs.ops.problem import Choice
-from tests.ops.judge import assert_close, assert_same_bits
+from tests.ops import exact
+from tests.ops.judge import FLOAT32_NOISE, assert_close, assert_exact, assert_same_bits
 from tests.targets import Target
 
 pytestmark = pytest.mark.parametrize(
@@ -22,17 +23,25 @@ pytestmark = pytest.mark.parametrize(
 )
 
 
-def run_with(word, target, case):
-    """With the first tile tactic whose description has the word."""
-    problem = moe_problem(case := target.put(case))
+def tactic_with(word, target, case):
+    """The first tile tactic whose description has the word."""
+    problem = moe_problem(target.put(case))
     if not target.serves(problem):
         pytest.skip("needs Hopper")
-    with calls.forced(next(t for t in problem.tactics() if word in problem.plan(Choice(t)).description)):
-        return itfs.asm_moe(**case).cpu()
+    return next(t for t in problem.tactics() if word in problem.plan(Choice(t)).description)
 
 
-def ragged_case(mode):
-    case = moe_case(mode, tokens=37, experts=3, topk=9, hidden=1168, inter=192)
+def run_as(tactic, target, case):
+    with calls.forced(tactic):
+        return itfs.asm_moe(**target.put(case)).cpu()
+
+
+def run_with(word, target, case):
+    return run_as(tactic_with(word, target, case), target, case)
+
+
+def ragged_case(mode, hidden=1168, inter=192):
+    case = moe_case(mode, tokens=37, experts=3, topk=9, hidden=hidden, inter=inter)
     case["topk_ids"] = torch.arange(37 * 9).view(37, 9) % 7 - 1
     case["topk_ids"][5] = -1
     return case | {"expert_mask": torch.tensor([1, 0, 1, 0, 1, 0])}
@@ -47,9 +56,36 @@ def test_sorted_input_gives_the_bits_of_gathered_input(target, mode):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("mode", ["fp8", "int8_smooth"])
-def test_parts_as_bytes_add_little_error(target, mode):
-    case = ragged_case(mode)
+@pytest.mark.parametrize(("hidden", "inter"), [(1216, 192), (1088, 272)])
+def test_parts_as_bytes_add_little_error(target, mode, hidden, inter):
+    case = ragged_case(mode, hidden, inter)
     assert_close(run_with("bytes", target, case), itfs.asm_moe(**target.put(case)).cpu().double(), 0.015)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("mode", ["fp8", "fp8_tensor", "fp8_block", "int8_smooth"])
+@pytest.mark.parametrize(("hidden", "inter"), [(64, 128), (448, 48), (320, 176), (192, 240), (256, 256)])
+def test_the_short_down_is_exact(target, mode, hidden, inter):
+    case, want = exact.moe_case(mode, tokens=700, experts=2, hidden=hidden, inter=inter, gated=False)
+    assert_exact(run_with("short", target, case), want, case, FLOAT32_NOISE)
+
+
+def test_bf16_block_scales_do_not_take_the_short_down(target):
+    case = moe_case("fp8_block", tokens=20, inter=128)
+    case["fc1_scale"], case["fc2_scale"] = case["fc1_scale"].bfloat16(), case["fc2_scale"].bfloat16()
+    assert_close(run_with("bytes", target, case), reference.moe(**case), reference.moe_bound(case))
+
+
+@pytest.mark.parametrize("mode", ["fp8", "fp8_block", "int8"])
+@pytest.mark.parametrize("inter", [64, 192])
+def test_the_short_down_gives_the_bits_of_the_usual_one(target, mode, inter):
+    case = ragged_case(mode, 1216, inter)
+    short = tactic_with("short", target, case)
+    # A knob is four bits, and the last three are the short down, its cache hints and sorted input.
+    shift = (short.bit_length() - 1) // 4 * 4 - 8
+    usual = short % (1 << shift) | 1 << shift
+    assert "bytes)" in moe_problem(target.put(case)).plan(Choice(usual)).description
+    assert_same_bits(run_as(short, target, case), run_as(usual, target, case))
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])
@@ -66,6 +102,14 @@ def test_a_part_that_is_not_finite_makes_its_own_64_columns_nan(target, bad, dty
     case["w2_bias"][:, 70] = bad
     spoilt = (torch.arange(256) // 64 == 1).expand(20, 256)
     assert torch.equal(run_with("bytes", target, case).isnan(), spoilt)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_the_short_down_keeps_what_is_not_finite_to_its_token_or_its_64_columns(target, bad):
+    case = moe_case("fp8", tokens=20, inter=176)
+    case["fc2_scale"][:, 70] = case["hidden_states"][3, 5] = bad
+    spoilt = (torch.arange(256) // 64 == 1) | (torch.arange(20) == 3)[:, None]
+    assert torch.equal(run_with("short", target, case).isnan(), spoilt)
 
 
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block"])
