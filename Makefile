@@ -20,7 +20,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/python -m mypy
 
 binaries: $(VENV)/nvrtc/installed
-	$(VENV)/nvrtc/bin/python -m itfs.build.binaries $(ARGS)
+	$(VENV)/nvrtc/bin/python -m itfs.toolchain.binaries $(ARGS)
 
 clean:
 	rm -rf $(VENV) dist

@@ -9,12 +9,12 @@ import click
 from tqdm import tqdm
 
 from itfs import tuning_file
-from itfs.build import render
-from itfs.build.launcher import Launcher
 from itfs.bundle import manifest, writer
 from itfs.catalogue import Config
 from itfs.cli.json_input import InputError
 from itfs.errors import Error
+from itfs.toolchain import render
+from itfs.toolchain.launcher import Launcher
 
 
 def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Path | None = None) -> None:

@@ -10,12 +10,12 @@ import click
 
 import itfs
 from itfs import catalogue, settings
-from itfs.build import amd, cache, link, nvidia
-from itfs.build.kernels import Kernels
 from itfs.bundle import manifest
 from itfs.cli.json_input import InputError
 from itfs.errors import Error
 from itfs.runtime import probe
+from itfs.toolchain import amd, cache, link, nvidia
+from itfs.toolchain.kernels import Kernels
 
 _COMPILERS: dict[str, Callable[[], Any]] = {
     "C++": link.Linker,

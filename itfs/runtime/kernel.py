@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from itfs.build import cache, foreign, sources
-from itfs.build.kernels import Binary
-from itfs.build.launcher import Launcher
 from itfs.bundle import manifest, writer
 from itfs.catalogue import TARGETS
 from itfs.runtime import devices, library, memo, shortcuts
+from itfs.toolchain import cache, foreign, sources
+from itfs.toolchain.kernels import Binary
+from itfs.toolchain.launcher import Launcher
 
 # By a ctypes type's own code, which is also struct's. A tensor is its address.
 _C_TYPES = {

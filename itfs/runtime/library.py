@@ -91,7 +91,7 @@ def locate(wanted: Named, op: str, build: Callable[[], Path], how_to_bundle: str
 
 
 def _build(config: Config) -> Path:
-    from itfs.build.launcher import Launcher  # 15 ms that serving from a bundle need not pay
+    from itfs.toolchain.launcher import Launcher  # 15 ms that serving from a bundle need not pay
 
     return Launcher.of(config).build()
 

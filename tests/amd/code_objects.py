@@ -9,8 +9,8 @@ from pathlib import Path
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from itfs.build.kernels import Kernels
 from itfs.catalogue import Config, configs
+from itfs.toolchain.kernels import Kernels
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}  # of a CU
 CONFIGS = [config for arch in LDS_BYTES for config in configs(arch)]

@@ -11,10 +11,10 @@ import torch
 
 import itfs
 from itfs import abi, settings
-from itfs.build import render, sources
 from itfs.catalogue import Config
 from itfs.ops import cases
 from itfs.runtime import library
+from itfs.toolchain import render, sources
 from tests.amd import tools
 from tests.emulator import Edit, emulate
 from tests.ops import exact

@@ -15,8 +15,8 @@ from unittest import mock
 
 import pytest
 
-from itfs.build.kernels import Binary, Kernels
 from itfs.runtime import devices
+from itfs.toolchain.kernels import Binary, Kernels
 from tests.emulator.cuda import CudaDriver
 from tests.emulator.driver import Driver, image_of
 from tests.emulator.hip import HipRuntime

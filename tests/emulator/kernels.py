@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from itfs.build import cache, sources, tools
-from itfs.build.targets import flags_of
 from itfs.catalogue import Config
+from itfs.toolchain import cache, sources, tools
+from itfs.toolchain.targets import flags_of
 
 
 class Gpu(NamedTuple):

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import itfs
-from itfs.build.launcher import Launcher
 from itfs.ops import cache, calls, cases, moe
 from itfs.ops.cases import MODES, moe_case
 from itfs.ops.moe_checks import moe_problem
+from itfs.toolchain.launcher import Launcher
 from tests.ops import exact
 from tests.ops.judge import assert_exact, assert_moe, assert_same_bits
 from tests.ops.layouts import padded

@@ -11,7 +11,6 @@ import torch
 
 import itfs
 from itfs import abi, tuning_file
-from itfs.build import amd, nvidia
 from itfs.catalogue import Config
 from itfs.locks import locked
 from itfs.ops import calls, choices, problem, reference, tuner
@@ -20,6 +19,7 @@ from itfs.ops.problem import DEFAULT, Choice
 from itfs.ops.trial import Trial
 from itfs.runtime import memo
 from itfs.runtime.library import find
+from itfs.toolchain import amd, nvidia
 from tests.ops import exact
 from tests.ops.grouping import gemm, live_rows
 from tests.ops.judge import assert_close, assert_exact, assert_moe, assert_same_bits

@@ -12,10 +12,10 @@ import torch
 
 import itfs
 from examples import own_kernel
-from itfs.build import amd, nvidia, sources
-from itfs.build.targets import vendor_of
 from itfs.bundle import manifest
 from itfs.runtime import devices
+from itfs.toolchain import amd, nvidia, sources
+from itfs.toolchain.targets import vendor_of
 from tests.amd import tools
 from tests.emulator import stand_in
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from itfs.build import sources
+from itfs.toolchain import sources
 
 HIP = """
 #include <string.h>

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.build.installation import Installation
+from tests.toolchain.installation import Installation
 
 
 @pytest.fixture

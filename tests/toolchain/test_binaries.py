@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from itfs.build import amd, nvidia, sources
 from itfs.errors import Error
+from itfs.toolchain import amd, nvidia, sources
 
 KERNEL = {
     "kernels/k.cu": b'#include "inner/twice.h"\n'

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import itfs
-from itfs.build import sources
+from itfs.toolchain import sources
 
 TEMPLATE = """{{ header }}
 {{ binary }}
@@ -124,7 +124,7 @@ class Installation:
 
     def binaries(self, *arguments: str, status: int = 0, **options) -> str:
         arguments = ("--arch", "sm_90a", "--config", "sorting", *arguments)
-        code = f"from itfs.build import binaries; sys.exit(binaries.main({arguments!r}))"
+        code = f"from itfs.toolchain import binaries; sys.exit(binaries.main({arguments!r}))"
         return self.run(code, status, **options)[0]
 
     def cached(self) -> list[Path]:

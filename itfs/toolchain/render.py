@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from itfs import abi
-from itfs.build import sources
 from itfs.errors import Error
+from itfs.toolchain import sources
 
 HEADER_TEMPLATE = "templates/itfs.h.jinja"
 

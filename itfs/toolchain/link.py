@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from itfs import settings
-from itfs.build import sources, tools
 from itfs.catalogue import Target
 from itfs.errors import Error
+from itfs.toolchain import sources, tools
 
 _COMPILE = (
     *("-std=c++17", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"),

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from itfs import settings
-from itfs.build import tools
 from itfs.errors import Error
 from itfs.log import logger
+from itfs.toolchain import tools
 
 RELEASE_COMPILER = "clang 22"
 # Code object version 6, the default, would need ROCm 6.3.

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 import itfs
-from itfs.build.launcher import Launcher
 from itfs.catalogue import Config
-from tests.build.installation import Installation, obey_permissions
+from itfs.toolchain.launcher import Launcher
+from tests.toolchain.installation import Installation, obey_permissions
 
 MAKE_BUNDLE = """
 from pathlib import Path
@@ -38,7 +38,7 @@ def test_a_bundle_rebuilt_in_place_is_loaded_anew(site):
 itfs.load_bundle("bundle")
 print(call())
 Path({str(site.root)!r}, "kernels/answer.h").write_text("constexpr int kAnswer = 43;")
-from itfs.build.launcher import Launcher
+from itfs.toolchain.launcher import Launcher
 content = Launcher.of(Config("sorting", "", "cpu")).build().read_bytes()
 writer.add(Path("bundle"), {{"cpu/sorting": writer.Content(content)}})
 itfs.load_bundle("bundle")

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from itfs import settings
-from itfs.build import cache, sources, tools
-from itfs.build.targets import flags_of, target_of, vendor_of
 from itfs.catalogue import Config
 from itfs.log import logger, timed
+from itfs.toolchain import cache, sources, tools
+from itfs.toolchain.targets import flags_of, target_of, vendor_of
 
 SHIPPED_FOLDERS = {"cuda": "cubins", "hip": "hsa"}
 

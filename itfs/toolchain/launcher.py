@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from itfs import settings
-from itfs.build import cache, render, sources
-from itfs.build.kernels import Binary, Kernels
-from itfs.build.link import Linker
-from itfs.build.targets import flags_of, target_of
 from itfs.catalogue import WEIGHTS, Config
 from itfs.errors import Error
+from itfs.toolchain import cache, render, sources
+from itfs.toolchain.kernels import Binary, Kernels
+from itfs.toolchain.link import Linker
+from itfs.toolchain.targets import flags_of, target_of
 
 _EMBED_TEMPLATE = "templates/binary.h.jinja"
 _ID_TEMPLATE = "templates/build_id.h.jinja"

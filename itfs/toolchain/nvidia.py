@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from itfs import settings
-from itfs.build import tools
 from itfs.errors import Error
 from itfs.log import logger
+from itfs.toolchain import tools
 
 # NVRTC 13 writes a newer ELF ABI, which CUDA 12 drivers may refuse.
 RELEASE_COMPILER = "NVRTC 12.9"

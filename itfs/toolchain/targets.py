@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from itfs.build import amd, nvidia
 from itfs.catalogue import TARGETS, Target
 from itfs.errors import Error
+from itfs.toolchain import amd, nvidia
 
 # Never shipped: as PTX, the sm_80 code can be tested on a later GPU.
 _FOR_TESTS = {"compute_80": Target("compute_80", "cuda", "tests")}

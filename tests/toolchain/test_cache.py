@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from itfs.build import cache
-from tests.build.installation import FAKE_NVCC, finish, obey_permissions, wait_for
+from itfs.toolchain import cache
+from tests.toolchain.installation import FAKE_NVCC, finish, obey_permissions, wait_for
 
 FOUR_THREADS = """
 from concurrent.futures import ThreadPoolExecutor
@@ -131,7 +131,9 @@ def test_importing_writes_nothing(site):
     home = site.folder / "home"
     home.mkdir()
     before = set(site.folder.rglob("*"))
-    site.run("import itfs.build.launcher", HOME=str(home), ITFS_CACHE_DIR=None, PYTHONDONTWRITEBYTECODE="1")
+    site.run(
+        "import itfs.toolchain.launcher", HOME=str(home), ITFS_CACHE_DIR=None, PYTHONDONTWRITEBYTECODE="1"
+    )
     assert set(site.folder.rglob("*")) == before
 
 

@@ -1,4 +1,4 @@
-"""Rebuilds the shipped binaries in cubins/ and hsa/: `python -m itfs.build.binaries`."""
+"""Rebuilds the shipped binaries in cubins/ and hsa/: `python -m itfs.toolchain.binaries`."""
 
 import argparse
 import hashlib
@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
-from itfs.build.cache import write_atomically
-from itfs.build.kernels import Kernels, read_manifest
 from itfs.catalogue import TARGETS, Config, configs
 from itfs.errors import Error
+from itfs.toolchain.cache import write_atomically
+from itfs.toolchain.kernels import Kernels, read_manifest
 
 
 def fault_of(config: Config) -> str | None:
@@ -73,7 +73,7 @@ def build_all(chosen: Sequence[Config], jobs: int) -> bool:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     known = [config for arch in TARGETS if arch != "cpu" for config in configs(arch)]
-    parser = argparse.ArgumentParser(prog="python -m itfs.build.binaries", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m itfs.toolchain.binaries", description=__doc__)
     parser.add_argument("--arch", nargs="+", action="extend", help="default: every GPU")
     parser.add_argument("--config", nargs="+", action="extend", help="such as moe_fp8, or moe; default: all")
     parser.add_argument("--check", action="store_true", help="build nothing; fail if a binary is stale")

@@ -1,0 +1,63 @@
+"""The weight formats. Python's checks and both compilers read these rows, so this module imports no torch."""
+
+import enum
+from dataclasses import dataclass
+
+from itfs.abi import Dtype
+
+
+class ScaleShape(enum.IntFlag):
+    """Which weights of a matrix may share a scale."""
+
+    NONE = 0
+    TENSOR = 1
+    CHANNEL = 2
+    BLOCK = 4
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: Dtype
+    bits: int
+    stored: tuple[str, ...]  # the torch dtypes that hold it, the usual one first
+    largest: float | None = None  # the magnitude that quantising maps a block's largest weight to
+    narrow_input: Dtype = Dtype.NONE  # the activations' type, unless they keep 16 bits
+    scale_dtypes: tuple[Dtype, ...] = ()
+    scale_shapes: ScaleShape = ScaleShape.NONE
+    zero_points: bool = False
+
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.scale_dtypes)
+
+    @property
+    def size_multiple(self) -> int:
+        """The hidden and intermediate sizes are multiples of this, so that rows are 16-byte aligned."""
+        return 128 // self.bits
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        """The macros from which kernels/formats/format.h makes `kFormat`."""
+        return {
+            "ITFS_FORMAT": self.dtype.value,
+            "ITFS_FORMAT_BITS": self.bits,
+            "ITFS_FORMAT_NARROW_INPUT": self.narrow_input.value,
+            "ITFS_FORMAT_SCALE_DTYPES": sum(1 << dtype for dtype in self.scale_dtypes),
+            "ITFS_FORMAT_SCALE_SHAPES": self.scale_shapes.value,
+        }
+
+
+_SCALES = (Dtype.FP32, Dtype.BF16), ScaleShape.TENSOR | ScaleShape.CHANNEL | ScaleShape.BLOCK
+
+FORMATS = {
+    row.name: row
+    for row in (
+        Format("bf16", Dtype.BF16, 16, ("bfloat16",)),
+        Format("fp16", Dtype.FP16, 16, ("float16",)),
+        Format("fp8", Dtype.FP8, 8, ("float8_e4m3fn",), 448, Dtype.FP8, *_SCALES),
+        Format("fp8fnuz", Dtype.FP8FNUZ, 8, ("float8_e4m3fnuz",), 240, Dtype.FP8FNUZ, *_SCALES),
+        Format("int8", Dtype.INT8, 8, ("int8",), 127, Dtype.INT8, *_SCALES),
+        Format("int4", Dtype.INT4, 4, ("int32", "uint32"), 7, Dtype.FP8, *_SCALES),
+    )
+}
