@@ -7,16 +7,16 @@ __version__ = "0.1.0"
 
 # Each public name and its module. They load on first use, so that building a bundle needs no torch.
 _PUBLIC = {
-    "asm_moe": "itfs.ops.moe",
-    "moe_workspace_size": "itfs.ops.moe",
-    "moe_sorting": "itfs.ops.sorting",
+    "asm_moe": "itfs.ops.moe.call",
+    "moe_workspace_size": "itfs.ops.moe.call",
+    "moe_sorting": "itfs.ops.sorting.call",
     "quantize": "itfs.ops.weights",
     "from_aiter": "itfs.ops.weights",
-    "fp8_gemm": "itfs.ops.gemm",
-    "fp8_grouped_gemm": "itfs.ops.gemm",
-    "mm_fp8": "itfs.ops.gemm",
+    "fp8_gemm": "itfs.ops.gemm.call",
+    "fp8_grouped_gemm": "itfs.ops.gemm.call",
+    "mm_fp8": "itfs.ops.gemm.call",
     "prepare_low_latency_gemm_weights": "itfs.ops.weights",
-    "autotune": "itfs.ops.tuner",
+    "autotune": "itfs.tuning.tuner",
     "ExpertParallel": "itfs.parallel.expert_parallel",
     "register_transformers": "itfs.integrations.transformers_experts",
     "Error": "itfs.errors",

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from itfs.ops import checks
-from itfs.ops.gemm import Scaled, fp8_gemm, fp8_grouped_gemm, mm_fp8
-from itfs.ops.moe import asm_moe
+from itfs.ops.gemm.call import Scaled, fp8_gemm, fp8_grouped_gemm, mm_fp8
+from itfs.ops.moe.call import asm_moe
 
 __all__ = [
     "fp8_gemm_nt",

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from itfs.abi import Mainloop
-from itfs.ops import calls
-from itfs.runtime import devices
+from itfs.runtime import calls, devices
 from tests import emulator
 from tests.targets import Target
 

@@ -10,8 +10,8 @@ import torch
 
 from itfs.abi import Mainloop
 from itfs.catalogue import Config
-from itfs.ops.problem import DEFAULT, Choice, Problem
 from itfs.runtime.library import Library, find
+from itfs.runtime.problem import DEFAULT, Choice, Problem
 from tests.emulator import emulate
 from tests.ops import layouts
 

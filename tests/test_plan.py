@@ -9,11 +9,12 @@ import torch
 
 from itfs.abi import Layout, Mainloop
 from itfs.catalogue import Config
-from itfs.ops import cases
-from itfs.ops.gemm_checks import SELECTORS, mm_problem, scaled_problem
-from itfs.ops.moe_checks import moe_problem
-from itfs.ops.problem import Choice
+from itfs.modes import MODES
+from itfs.ops.gemm.checks import SELECTORS, mm_problem, scaled_problem
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference import cases
 from itfs.runtime.library import find
+from itfs.runtime.problem import Choice
 from tests.emulator import emulate
 from tests.emulator.kernels import GPUS
 
@@ -24,7 +25,7 @@ GEMM_KINDS = (*cases.GEMM_LAYOUTS, "mm", "mm_prepared")
 
 @functools.cache
 def small_problem(kind):
-    if kind in cases.MODES:
+    if kind in MODES:
         return moe_problem(cases.moe_case(kind, experts=1, hidden=256, inter=256))
     if kind.startswith("mm"):
         return mm_problem(*cases.mm_case(prepared=kind == "mm_prepared").values(), torch.bfloat16, None)
@@ -58,8 +59,8 @@ def drawn(kind, count):
         return multiple * round((most / multiple) ** draw.random())
 
     for _ in range(count):
-        if kind in cases.MODES:
-            hidden, inter = (size(16384, cases.MODES[kind].multiple * draw.choice([2, 16])) for _ in range(2))
+        if kind in MODES:
+            hidden, inter = (size(16384, MODES[kind].multiple * draw.choice([2, 16])) for _ in range(2))
             yield moe(kind, size(32768), size(512), size(16), hidden, inter, gated=draw.randrange(2))
         else:
             n, k = (

@@ -7,7 +7,7 @@ import click
 import itfs
 from itfs import settings
 from itfs.cli import building, inspecting, running
-from itfs.cli.json_input import InputError
+from itfs.cli.input.json_input import InputError
 from itfs.errors import Error
 
 

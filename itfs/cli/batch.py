@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from itfs import tuning_file
 from itfs.bundle import manifest, writer
 from itfs.catalogue import Config
-from itfs.cli.json_input import InputError
+from itfs.cli.input.json_input import InputError
 from itfs.errors import Error
 from itfs.toolchain import render
 from itfs.toolchain.launcher import Launcher
+from itfs.tuning import file as tuning_file
 
 
 def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Path | None = None) -> None:

@@ -9,8 +9,9 @@ import click
 
 from itfs import catalogue, settings
 from itfs.catalogue import TARGETS, Config
-from itfs.cli import batch, gemm_list, model_config, options
-from itfs.cli.json_input import InputError
+from itfs.cli import batch, options
+from itfs.cli.input import gemm_list, model_config
+from itfs.cli.input.json_input import InputError
 from itfs.errors import Error
 from itfs.log import logger
 

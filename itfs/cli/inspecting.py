@@ -11,7 +11,7 @@ import click
 import itfs
 from itfs import catalogue, settings
 from itfs.bundle import manifest
-from itfs.cli.json_input import InputError
+from itfs.cli.input.json_input import InputError
 from itfs.errors import Error
 from itfs.runtime import probe
 from itfs.toolchain import amd, cache, link, nvidia

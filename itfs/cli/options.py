@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from itfs.cli.gemm_list import MAX_SIZE
-from itfs.cli.quantization import MODE_NAMES
+from itfs.cli.input.gemm_list import MAX_SIZE
+from itfs.modes import MODES
 
 RANKS = click.IntRange(1, 4096)
 
@@ -63,9 +63,9 @@ def model_options(required: bool) -> Callable[..., Any]:
         click.option("--ep", type=RANKS, default=1, metavar="N", help="Expert-parallel ranks."),
         list_option(
             "--quant",
-            item=one_of(MODE_NAMES),
+            item=one_of(MODES),
             metavar="MODE,..",
-            help=f"Adds modes that config.json doesn't state: {', '.join(MODE_NAMES)}.",
+            help=f"Adds modes that config.json doesn't state: {', '.join(MODES)}.",
         ),
     )
 

@@ -7,12 +7,13 @@ import click
 from tqdm import tqdm
 
 import itfs
-from itfs import tuning_file
-from itfs.cli import model_config, options
-from itfs.cli.json_input import InputError
-from itfs.cli.model_config import Layer
-from itfs.cli.quantization import Quantization
+from itfs.cli import options
+from itfs.cli.input import model_config
+from itfs.cli.input.json_input import InputError
+from itfs.cli.input.model_config import Layer
+from itfs.cli.input.quantization import Quantization
 from itfs.errors import Error
+from itfs.tuning import file as tuning_file
 
 _TOKENS = click.IntRange(1, 1 << 20)
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -77,7 +78,7 @@ def tune(
         except (ValueError, OSError) as error:
             raise InputError(f"{error}. Remove it, or name another file.") from None
     from itfs.cli import trials
-    from itfs.ops import choices
+    from itfs.tuning import choices
 
     chosen = trials.pick_device(device)
     click.echo(f"Device: {trials.describe(chosen)}")
@@ -105,7 +106,7 @@ def tune(
 @click.option("--show", is_flag=True, help="Runs nothing: prints the table of an existing CSV.")
 def matrix(path: Path, quick: bool, show: bool) -> None:
     """Try every dispatch with every expert kernel and quantisation."""
-    from itfs.parallel import matrix as feature_matrix
+    from itfs.cli.matrix import sweep as feature_matrix
 
     try:
         passed = show or feature_matrix.run(path, quick=quick)

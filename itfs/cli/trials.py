@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 import itfs
-from itfs import catalogue
-from itfs.cli.json_input import InputError
-from itfs.cli.model_config import Layer
-from itfs.cli.quantization import Quantization
+from itfs import catalogue, reference
+from itfs.cli.input.json_input import InputError
+from itfs.cli.input.model_config import Layer
+from itfs.cli.input.quantization import Quantization
 from itfs.errors import Error
-from itfs.ops import calls, cases, reference
-from itfs.runtime import devices
+from itfs.modes import MODES
+from itfs.reference import cases
+from itfs.runtime import calls, devices
 
 Case = dict[str, Any]
 
@@ -56,7 +57,7 @@ def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: tor
     # The input and the routing start as float32.
     needed += max(tokens) * (6 * layer.hidden + 4 * layer.all_experts)
     _require_memory(needed, device, f"with {max(tokens):,} tokens the layer takes over", "Use fewer tokens.")
-    mode = cases.MODES[kind.mode]
+    mode = MODES[kind.mode]
     mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)
     case = cases.moe_case(
         mode,
@@ -138,7 +139,7 @@ def try_library(arch: str, name: str) -> tuple[bool, str]:
 
 
 def _try_moe(weights: str, device: torch.device) -> Iterator[tuple[float, float]]:
-    for mode in (mode for mode in (weights, f"{weights}_block") if mode in cases.MODES):
+    for mode in (mode for mode in (weights, f"{weights}_block") if mode in MODES):
         for tokens in (3, 1100):  # for the few-row and the many-row kernels
             yield run_moe(cases.moe_case(mode, tokens=tokens, device=device))[:2]
 

@@ -1,1 +1,1 @@
-"""What frameworks need to call the operations: torch.compile, autograd and transformers."""
+"""The operations as other frameworks call them."""

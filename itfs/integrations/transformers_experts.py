@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itfs.ops import reference
-from itfs.ops.moe import asm_moe
+from itfs import reference
+from itfs.ops.moe.call import asm_moe
 
 _ACTIVATIONS = {code.name.lower(): function for code, function in reference.ACTIVATIONS.items()}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from itfs.limits import BLOCK_SIZES
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
-from itfs.ops.moe_checks import checked_block_shape
+from itfs.ops.moe.checks import checked_block_shape
 
 LARGEST: dict[torch.dtype | str, float] = {
     torch.float8_e4m3fn: 448.0,

@@ -1,1 +1,1 @@
-"""Expert parallelism on torch.distributed, and the feature matrix that checks it."""
+"""Expert parallelism on torch.distributed."""

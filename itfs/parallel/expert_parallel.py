@@ -11,12 +11,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from itfs.limits import MAX_EXPERTS, MAX_TOKENS
-from itfs.ops import calls, checks, moe_checks, routing, sorting, weights
-from itfs.ops.moe import asm_moe, moe_workspace_size
+from itfs.ops import checks, routing, weights
+from itfs.ops.moe import checks as moe_checks
+from itfs.ops.moe.call import asm_moe, moe_workspace_size
+from itfs.ops.sorting.checks import BUFFERS
 from itfs.parallel.agreement import FixedCapacity, Handshake
 from itfs.parallel.collectives import Collectives
 from itfs.parallel.dispatch import Exchange
 from itfs.parallel.tokens import Tokens
+from itfs.runtime import calls
 
 DISPATCHES = ("all_to_all", "all_gather", "all_reduce")
 
@@ -85,7 +88,7 @@ class ExpertParallel:
         with torch.no_grad():
             output = self._run(arguments)
         if torch.is_grad_enabled() and calls.need_grad(*arguments.values()):
-            from itfs.integrations.autograd import forbid_backward  # registers operators
+            from itfs.ops.autograd import forbid_backward  # registers operators
 
             return forbid_backward(output, "ExpertParallel", *arguments.values())
         return output
@@ -93,7 +96,7 @@ class ExpertParallel:
     @torch.no_grad()
     def _check(self, arguments: Arguments) -> None:
         """Raises whatever this rank can get wrong, before any other rank comes to wait for it."""
-        for name in ("expert_mask", *sorting.BUFFERS):
+        for name in ("expert_mask", *BUFFERS):
             if arguments.get(name) is not None:
                 raise ValueError(f"{name} must be None: ExpertParallel routes the tokens itself.")
         tensors = {name: value for name, value in arguments.items() if name not in moe_checks.OPTIONS}

@@ -8,8 +8,8 @@ import pytest
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import calls, cases
-from itfs.runtime import devices
+from itfs.reference import cases
+from itfs.runtime import calls, devices
 from itfs.toolchain.kernels import Kernels
 from tests.amd import tools
 from tests.amd.code_objects import CONFIGS, PAGE, TABLE, binary_of, kernels_of, metadata_of, table

@@ -12,7 +12,7 @@ import torch
 import itfs
 from itfs import abi, settings
 from itfs.catalogue import Config
-from itfs.ops import cases
+from itfs.reference import cases
 from itfs.runtime import library
 from itfs.toolchain import render, sources
 from tests.amd import tools
@@ -22,7 +22,7 @@ from tests.ops.judge import assert_exact
 
 CALL = """
 import ctypes, sys, itfs
-from itfs.ops import cases
+from itfs.reference import cases
 from itfs.runtime import devices
 loaded = [ctypes.CDLL(path) for path in sys.argv[1:]]
 with devices.override("cpu", "gfx942"):

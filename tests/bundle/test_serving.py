@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from itfs import asm_moe, fp8_gemm, moe_sorting, settings
-from itfs.ops import cases
+from itfs.reference import cases
 from itfs.runtime import devices, memo
 from tests import emulator
 from tests.cli.processes import INPUTS, ROOT, contents, itfs, python, sealed
@@ -26,7 +26,8 @@ EM_CUDA, EM_AMDGPU = 190, 224  # ELF machine numbers
 SERVER = """
 import sys
 import itfs
-from itfs.ops import cases, reference
+from itfs.reference import cases
+from itfs import reference
 
 def forbid_processes(event, arguments):
     assert event not in ("subprocess.Popen", "os.exec", "os.fork", "os.posix_spawn", "os.system"), arguments

@@ -11,9 +11,10 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from itfs import catalogue, tuning_file
+from itfs import catalogue
 from itfs.bundle import manifest, writer
 from itfs.cli import batch, building, main
+from itfs.tuning import file as tuning_file
 from tests.cli.processes import INPUTS, compiler, contents, environment, itfs, python
 
 BUILD_SORTING = ("build", "--config", "sorting", "--arch", "cpu", "-o")

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from itfs.cli import gemm_list, json_input, model_config
-from itfs.cli.json_input import InputError
-from itfs.cli.model_config import Layer
-from itfs.cli.quantization import MODE_NAMES, Quantization
-from itfs.ops.cases import MODES
+from itfs.cli.input import gemm_list, json_input, model_config
+from itfs.cli.input.json_input import InputError
+from itfs.cli.input.model_config import Layer
+from itfs.cli.input.quantization import Quantization
+from itfs.modes import MODES
 from tests.cli.processes import INPUTS
 
 CONFIG = (INPUTS / "config.json").read_text(encoding="utf-8")
@@ -177,7 +177,6 @@ def test_quant_adds_to_the_stated_mode(path, stated, want):
 
 
 def test_quant_knows_every_mode():
-    assert set(MODE_NAMES) == set(MODES)
     for name, mode in MODES.items():
         assert Quantization(name).weights == mode.weights
 

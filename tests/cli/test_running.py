@@ -8,12 +8,14 @@ import torch
 from click.testing import CliRunner
 
 import itfs as package
-from itfs import tuning_file
 from itfs.bundle import manifest, writer
 from itfs.cli import main, trials
-from itfs.cli.model_config import Layer
-from itfs.cli.quantization import Quantization
-from itfs.ops import calls, cases, choices
+from itfs.cli.input.model_config import Layer
+from itfs.cli.input.quantization import Quantization
+from itfs.reference import cases
+from itfs.runtime import calls
+from itfs.tuning import choices
+from itfs.tuning import file as tuning_file
 from tests.cli.processes import INPUTS, itfs
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import itfs
-from itfs import settings
-from itfs.ops import cases, reference
+from itfs import reference, settings
+from itfs.reference import cases
 
 ROUNDING_TO_BF16 = 2**-8  # nothing is quantised on the CPU, so only the result's rounding is left
 

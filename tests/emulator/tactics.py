@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from itfs.ops import calls
-from itfs.ops.problem import Choice
+from itfs.runtime import calls
+from itfs.runtime.problem import Choice
 from tests.ops import layouts
 from tests.ops.grouping import live_rows
 from tests.targets import guarded

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import itfs
+from itfs import reference
 from itfs.abi import Mainloop
-from itfs.ops import calls, cases, reference
-from itfs.ops.moe_checks import moe_problem
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference import cases
+from itfs.runtime import calls
 from tests.emulator import Edit, emulate
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits

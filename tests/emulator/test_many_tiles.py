@@ -5,7 +5,8 @@ import torch
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import calls, cases
+from itfs.reference import cases
+from itfs.runtime import calls
 from tests.emulator import emulate
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits

@@ -4,7 +4,7 @@ import pytest
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import calls
+from itfs.runtime import calls
 from tests.emulator import Edit, emulate
 from tests.ops import exact, layouts
 from tests.ops.judge import assert_exact

@@ -6,7 +6,7 @@ import pytest
 
 import itfs
 from itfs.abi import Mainloop
-from itfs.ops import cases
+from itfs.reference import cases
 from tests.emulator import Edit, emulate
 from tests.emulator.tactics import declared_kernels, results
 from tests.ops import exact, layouts

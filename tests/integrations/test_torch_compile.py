@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import itfs
-from itfs.ops import cases
+from itfs.reference import cases
 
 
 class Activation(enum.Enum):
@@ -136,10 +136,11 @@ def test_backward_is_an_error_with_an_output_in_place():
 def test_eager_calls_register_nothing_and_a_first_traced_call_does():
     script = """
 import sys, torch, itfs
-from itfs.ops import cases, moe
+from itfs.reference import cases
+from itfs.ops.moe import call as moe
 case = cases.moe_case()
 want = moe.asm_moe(**case)
-assert "itfs.integrations.torch_ops" not in sys.modules and "torch._dynamo" not in sys.modules
+assert "itfs.ops.torch_ops" not in sys.modules and "torch._dynamo" not in sys.modules
 assert torch.equal(torch.compile(lambda: itfs.asm_moe(**case), fullgraph=True, backend="eager")(), want)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import itfs
-from itfs.ops import cases, reference
+from itfs import reference
+from itfs.reference import cases
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 

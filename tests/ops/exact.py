@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itfs.ops import cases, reference, weights
-from itfs.ops.cases import MODES, QUANTIZED, Draw, Mode
+from itfs import reference
+from itfs.modes import MODES, Mode
+from itfs.ops import weights
 from itfs.ops.checks import ceil_div
+from itfs.reference import cases
+from itfs.reference.cases import QUANTIZED, Draw
 
 Case = dict[str, Any]
 
@@ -65,7 +68,7 @@ def moe_case(
         blocks = ceil_div(hidden, 128) if isinstance(mode.scales, tuple) else 1
         case["a8_scale"] = 0.5 ** draw.integers(1, 3, tokens, blocks).float()
         x = x / weights.spread(case["a8_scale"], (1, 128), tokens, hidden)
-        case["hidden_states"], case["output"] = x.to(mode.input), torch.empty(x.shape, dtype=dtype)
+        case["hidden_states"], case["output"] = x.to(QUANTIZED[mode.input]), torch.empty(x.shape, dtype=dtype)
     case["topk_ids"] = draw.integers(0, experts - 1, tokens, topk).int()
     case["topk_weight"] = _signs(draw, 1.0, tokens, topk) * 2.0 ** draw.integers(0, 1, tokens, topk)
     return case, _representable(reference.moe(**case))

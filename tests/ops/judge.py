@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itfs.ops import reference
+from itfs import reference
 
 # Dividing by 448 or 127 and multiplying back leaves float32 noise, which shows only where terms
 # cancel to zero. Any other value of an exact case is a multiple of 1/2, and its last bit weighs more.

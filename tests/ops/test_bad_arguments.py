@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import itfs
-from itfs.ops.cases import FP8, GEMM_LAYOUTS, MODES, gemm_case, mm_case, moe_case
-from itfs.ops.sorting import BUFFERS
+from itfs.modes import MODES
+from itfs.ops.sorting.checks import BUFFERS
+from itfs.reference.cases import FP8, GEMM_LAYOUTS, gemm_case, mm_case, moe_case
 from tests.ops import layouts
 from tests.targets import put
 

@@ -5,7 +5,8 @@ import torch
 
 import itfs
 from itfs import abi
-from itfs.ops import calls, cases
+from itfs.reference import cases
+from itfs.runtime import calls
 from tests.ops.judge import assert_same_bits
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from itfs import compat
-from itfs.ops.cases import FP8, moe_case
+from itfs.reference.cases import FP8, moe_case
 from tests.cli.processes import python
 from tests.ops import exact
 from tests.ops.judge import assert_exact, assert_moe

@@ -8,8 +8,9 @@ from pathlib import Path
 import itfs
 from itfs.abi import Mainloop
 from itfs.catalogue import TARGETS
-from itfs.ops.cases import MODES, moe_case
-from itfs.ops.moe_checks import moe_problem
+from itfs.modes import MODES
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference.cases import moe_case
 from tests.targets import planner
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import itfs
-from itfs.ops import calls, reference
-from itfs.ops.cases import FNUZ, FP8, GEMM_LAYOUTS, Draw, gemm_case, mm_case
+from itfs import reference
+from itfs.reference.cases import FNUZ, FP8, GEMM_LAYOUTS, Draw, gemm_case, mm_case
+from itfs.runtime import calls
 from tests.ops import exact, layouts
 from tests.ops.grouping import gemm, live_rows, make_ragged
 from tests.ops.judge import assert_close, assert_exact, assert_same_bits

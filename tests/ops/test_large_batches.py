@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import itfs
+from itfs import reference
 from itfs.abi import Mainloop
-from itfs.ops import calls, reference
-from itfs.ops.cases import moe_case
-from itfs.ops.moe_checks import moe_problem
-from itfs.ops.problem import Choice
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference.cases import moe_case
+from itfs.runtime import calls
+from itfs.runtime.problem import Choice
 from tests.ops import exact
 from tests.ops.judge import FLOAT32_NOISE, assert_close, assert_exact, assert_same_bits
 from tests.targets import Target

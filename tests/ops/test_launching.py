@@ -12,9 +12,13 @@ import pytest
 import torch
 
 import itfs
-from itfs.ops import cache, calls, cases, moe
-from itfs.ops.cases import MODES, moe_case
-from itfs.ops.moe_checks import moe_problem
+from itfs.modes import MODES
+from itfs.ops.moe import call as moe
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference import cases
+from itfs.reference.cases import moe_case
+from itfs.runtime import call_cache as cache
+from itfs.runtime import calls
 from itfs.toolchain.launcher import Launcher
 from tests.ops import exact
 from tests.ops.judge import assert_exact, assert_moe, assert_same_bits
@@ -84,7 +88,8 @@ def test_a_graph_replays_with_a_new_selector(gpu_target, layout, name, values):
 def test_the_first_call_of_a_process_may_be_captured():
     run_python("""
 import itfs, torch
-from itfs.ops import cases, reference
+from itfs.reference import cases
+from itfs import reference
 few, many = (cases.moe_case("fp8_block", tokens=tokens, device="cuda") for tokens in (2, 2000))
 gemm, graph = cases.gemm_case(device="cuda"), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
@@ -163,7 +168,8 @@ def test_a_forked_process_can_call(device):
     """CUDA itself can't be used across a fork, so only on the CPU does the parent call first."""
     run_python(f"""
 import itfs, os, signal, torch
-from itfs.ops import cases, reference
+from itfs.reference import cases
+from itfs import reference
 torch.set_num_threads(1)  # torch's own threads don't survive a fork
 case = cases.moe_case(tokens=64)
 want, asm_moe = reference.moe(**case), itfs.asm_moe

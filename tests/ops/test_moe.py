@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import itfs
+from itfs import reference
 from itfs.abi import Activation
-from itfs.ops import calls, reference
-from itfs.ops.cases import FNUZ, FP8, MODES, Mode, moe_case
-from itfs.ops.moe_checks import moe_problem
+from itfs.modes import MODES, Mode
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference.cases import FNUZ, FP8, moe_case
+from itfs.runtime import calls
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_close, assert_exact, assert_moe, assert_same_bits
 from tests.targets import put

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import itfs
+from itfs import reference
 from itfs.abi import Mainloop
-from itfs.ops import calls, reference
-from itfs.ops.cases import FNUZ, FP8, MODES, Draw, moe_case
+from itfs.modes import MODES
+from itfs.reference.cases import FNUZ, FP8, Draw, moe_case
+from itfs.runtime import calls
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_close, assert_exact, assert_moe, assert_same_bits
 from tests.targets import put

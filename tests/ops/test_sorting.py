@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import itfs
-from itfs.ops.cases import Draw, moe_case
-from itfs.ops.sorting import BUFFERS
+from itfs.ops.sorting.checks import BUFFERS
+from itfs.reference.cases import Draw, moe_case
 from tests.ops import layouts
 from tests.ops.judge import assert_moe
 from tests.targets import put

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 import itfs
-from itfs import abi, tuning_file
+from itfs import abi, reference
 from itfs.catalogue import Config
 from itfs.locks import locked
-from itfs.ops import calls, choices, problem, reference, tuner
-from itfs.ops.cases import GEMM_LAYOUTS, gemm_case, mm_case, moe_case
-from itfs.ops.problem import DEFAULT, Choice
-from itfs.ops.trial import Trial
-from itfs.runtime import memo
+from itfs.reference.cases import GEMM_LAYOUTS, gemm_case, mm_case, moe_case
+from itfs.runtime import calls, memo, problem
 from itfs.runtime.library import find
+from itfs.runtime.problem import DEFAULT, Choice
 from itfs.toolchain import amd, nvidia
+from itfs.tuning import choices, tuner
+from itfs.tuning import file as tuning_file
+from itfs.tuning.trial import Trial
 from tests.ops import exact
 from tests.ops.grouping import gemm, live_rows
 from tests.ops.judge import assert_close, assert_exact, assert_moe, assert_same_bits

@@ -7,7 +7,7 @@ import torch
 
 import itfs
 from itfs.ops import weights
-from itfs.ops.cases import FNUZ, FP8, Draw
+from itfs.reference.cases import FNUZ, FP8, Draw
 
 
 def int4_values(words):

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import itfs
-from itfs.ops import cases, reference
+from itfs import reference
+from itfs.cli.matrix.row import shard
 from itfs.parallel.expert_parallel import DISPATCHES
-from itfs.parallel.matrix_row import shard
+from itfs.reference import cases
 
 FORMS = [(dispatch, fixed) for dispatch in DISPATCHES for fixed in (False, True)]
 TIMEOUT = timedelta(seconds=2)

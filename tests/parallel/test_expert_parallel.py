@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import itfs
-from itfs.parallel.world import World
+from itfs.cli.matrix.world import World
 from tests.parallel import on_ranks
 
 MODES = ("bf16", "fp16", "fp8_block", "fp8_static", "fp8_smooth", "fp8_block_input", "int8_input", "int4")

@@ -4,7 +4,7 @@ import dataclasses
 import pytest
 
 import itfs
-from itfs.parallel import matrix
+from itfs.cli.matrix import sweep as matrix
 from tests.parallel import on_ranks
 
 ONE_ROW_A_KERNEL = dataclasses.replace(

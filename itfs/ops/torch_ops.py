@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from itfs.integrations.autograd import forbid_backward
-from itfs.ops import gemm, moe, sorting
-from itfs.ops.moe_checks import output_dtype
+from itfs.ops.autograd import forbid_backward
+from itfs.ops.gemm import call as gemm
+from itfs.ops.moe import call as moe
+from itfs.ops.moe.checks import output_dtype
+from itfs.ops.sorting import call as sorting
+from itfs.ops.sorting.checks import BUFFERS
 
 _library = torch.library.Library("itfs", "FRAGMENT")
 
@@ -101,7 +104,7 @@ def mm_fp8(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None)
 def moe_sorting(
     topk_ids: Tensor, topk_weight: Tensor, num_experts: int, block_size: int, expert_mask: Tensor | None
 ) -> tuple[Tensor, ...]:
-    buffers = list(sorting.allocate([None] * len(sorting.BUFFERS), topk_ids, num_experts, block_size))
+    buffers = list(sorting.allocate([None] * len(BUFFERS), topk_ids, num_experts, block_size))
     torch.ops.itfs.moe_sorting(buffers, topk_ids, topk_weight.detach(), num_experts, expert_mask, block_size)
     return tuple(buffers)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from itfs.ops.cases import MODES
-from itfs.parallel.expert_kernels import Kernel, kernels_for
-from itfs.parallel.matrix_row import Row, Sizes, evaluate
-from itfs.parallel.world import RankFailure, World
+from itfs.cli.matrix.expert_kernels import Kernel, kernels_for
+from itfs.cli.matrix.row import Row, Sizes, evaluate
+from itfs.cli.matrix.world import RankFailure, World
+from itfs.modes import MODES
 
 RANKS = 2
 COLUMNS = (

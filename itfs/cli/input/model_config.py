@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from itfs.cli.json_input import Fields, InputError, read_document
-from itfs.cli.quantization import Quantization, stated_quantizations
+from itfs.cli.input.json_input import Fields, InputError, read_document
+from itfs.cli.input.quantization import Quantization, stated_quantizations
 from itfs.limits import MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, MAX_TOPK, size_multiple
 
 _EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")

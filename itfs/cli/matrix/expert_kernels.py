@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from itfs.abi import Mainloop
-from itfs.ops import calls, checks
-from itfs.ops.gemm import fp8_grouped_gemm
-from itfs.ops.moe import asm_moe
+from itfs.ops import checks
+from itfs.ops.gemm.call import fp8_grouped_gemm
+from itfs.ops.moe.call import asm_moe
 from itfs.ops.weights import quantize
+from itfs.runtime import calls
 
 Kernel = Callable[..., Tensor]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from itfs.cli.json_input import Fields, read_records
+from itfs.cli.input.json_input import Fields, read_records
 from itfs.limits import MAX_GLOBAL_EXPERTS
 
 MAX_SIZE = 1 << 24

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from itfs.ops import cases, reference
-from itfs.ops.moe import asm_moe
-from itfs.parallel.expert_kernels import Kernel
+from itfs import reference
+from itfs.cli.matrix.expert_kernels import Kernel
+from itfs.ops.moe.call import asm_moe
 from itfs.parallel.expert_parallel import ExpertParallel
+from itfs.reference import cases
 
 _PER_EXPERT = (
     "w1",

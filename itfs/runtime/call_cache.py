@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import get_num_threads
 
-from itfs.ops.calls import chooser
+from itfs.runtime.calls import chooser
 from itfs.runtime.memo import call_cache
 from itfs.runtime.shortcuts import matcher
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from itfs.abi import Dtype, Layout
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
-from itfs.ops.problem import Problem
+from itfs.runtime.problem import Problem
 
 MAX_SIZE = 2**30
 MAX_GROUPS = 65535

@@ -1,12 +1,11 @@
 """Seeded Gaussian arguments for every mode, for the commands, the benchmarks and the tests."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from itfs.limits import size_multiple
+from itfs.modes import MODES, Mode
 from itfs.ops import weights
 from itfs.ops.checks import ceil_div
 
@@ -14,48 +13,6 @@ FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 QUANTIZED: dict[str, torch.dtype | str] = {"fp8": FP8, "fp8fnuz": FNUZ, "int8": torch.int8, "int4": "int4"}
 GEMM_LAYOUTS = ("normal", "batched", "contiguous", "masked", "offsets")
 _CHUNK_ELEMENTS = 2**24
-
-
-@dataclass(frozen=True)
-class Mode:
-    weights: str  # as the catalogue names them
-    scales: str | tuple[int, int] = "channel"  # "tensor", "channel" or a block's shape
-    smooth: bool = False
-    a16: bool = False
-    fixed_scale: bool = False  # per_tensor_quant_scale
-    input: torch.dtype | None = None  # of hidden_states that is already 8-bit
-
-    @property
-    def multiple(self) -> int:
-        """What the hidden and intermediate sizes must be multiples of."""
-        return size_multiple(self.weights)
-
-
-MODES = {
-    "bf16": Mode("bf16"),
-    "fp16": Mode("fp16"),
-    "fp8": Mode("fp8"),
-    "fp8_tensor": Mode("fp8", "tensor"),
-    "fp8_block": Mode("fp8", (128, 128)),
-    "fp8_block64": Mode("fp8", (64, 64)),
-    "fp8_block32": Mode("fp8", (32, 32)),
-    "fp8_smooth": Mode("fp8", smooth=True),
-    "fp8_a16": Mode("fp8", a16=True),
-    "fp8_static": Mode("fp8", "tensor", fixed_scale=True),
-    "fp8_input": Mode("fp8", input=FP8),
-    "fp8_block_input": Mode("fp8", (128, 128), input=FP8),
-    "fp8fnuz": Mode("fp8fnuz"),
-    "fp8fnuz_block": Mode("fp8fnuz", (128, 128)),
-    "int8": Mode("int8"),
-    "int8_block": Mode("int8", (128, 128)),
-    "int8_smooth": Mode("int8", smooth=True),
-    "int8_a16": Mode("int8", smooth=True, a16=True),
-    "int8_static": Mode("int8", smooth=True, fixed_scale=True),
-    "int8_input": Mode("int8", input=torch.int8),
-    "int4": Mode("int4"),
-    "int4_block": Mode("int4", (128, 128)),
-    "int4_a16": Mode("int4", a16=True),
-}
 
 
 class Draw:
@@ -116,7 +73,8 @@ def moe_case(
     case["hidden_states"] = draw.normal(tokens, hidden).to(dtype)
     if mode.input is not None:
         block = (1, 128) if isinstance(mode.scales, tuple) else None
-        case["hidden_states"], case["a8_scale"] = weights.quantize(case["hidden_states"], mode.input, block)
+        quantized = weights.quantize(case["hidden_states"], QUANTIZED[mode.input], block)
+        case["hidden_states"], case["a8_scale"] = quantized
     return case | routing(tokens, experts, topk, device=device, seed=seed)
 
 

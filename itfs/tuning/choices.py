@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from itfs import bundle, settings, tuning_file
+from itfs import bundle, settings
 from itfs.errors import Error
-from itfs.ops.problem import DEFAULT, Choice, Problem
 from itfs.runtime import devices, memo
-from itfs.tuning_file import Entry, Key
+from itfs.runtime.problem import DEFAULT, Choice, Problem
+from itfs.tuning import file as tuning_file
+from itfs.tuning.file import Entry, Key
 
 # What the best tactic depends on. Strides, biases and the activation hardly matter.
 _BUCKETED = ("tokens", "m", "expected_m")

@@ -2,16 +2,8 @@
 
 from dataclasses import dataclass
 
-from itfs.cli.json_input import Fields
+from itfs.cli.input.json_input import Fields
 from itfs.limits import BLOCK_SIZES, MAX_SIZE
-
-# The keys of itfs.ops.cases.MODES, which can't be imported without torch.
-MODE_NAMES = (
-    *("bf16", "fp16", "fp8", "fp8_tensor", "fp8_block", "fp8_block64", "fp8_block32", "fp8_smooth"),
-    *("fp8_a16", "fp8_static", "fp8_input", "fp8_block_input", "fp8fnuz", "fp8fnuz_block"),
-    *("int8", "int8_block", "int8_smooth", "int8_a16", "int8_static", "int8_input"),
-    *("int4", "int4_block", "int4_a16"),
-)
 
 _DTYPES = {"bfloat16": "bf16", "bf16": "bf16", "float16": "fp16", "fp16": "fp16", "half": "fp16"}
 _COMPRESSED_TYPES = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}

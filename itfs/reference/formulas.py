@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from itfs.abi import Activation
 from itfs.ops import checks, weights
-from itfs.ops.moe_checks import activation_code, output_dtype, scale_block
+from itfs.ops.moe.checks import activation_code, output_dtype, scale_block
 
 # The worst row's relative error on Gaussian data, at models' sizes, by the type of the activations.
 BOUND_16_BIT, BOUND_INT8, BOUND_FP8 = 0.01, 0.05, 0.08

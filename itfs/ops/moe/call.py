@@ -9,10 +9,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from itfs.ops import calls, checks, routing, sorting
-from itfs.ops.cache import CallCache
-from itfs.ops.moe_checks import Arguments, moe_problem, output_dtype
+from itfs.ops import checks, routing
+from itfs.ops.moe.checks import Arguments, moe_problem, output_dtype
+from itfs.ops.sorting import call as sorting
+from itfs.ops.sorting.checks import BUFFERS, check_buffers
+from itfs.runtime import calls
+from itfs.runtime.call_cache import CallCache
 from itfs.runtime.shortcuts import allocator, lender
+from itfs.tuning import choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +95,7 @@ def asm_moe(
         )
     if prepared is None or prepared.requires_grad:
         if compiling or (is_grad_enabled() and calls.need_grad(*tensors)):
-            from itfs.integrations import torch_ops  # registers operators, so only when they are needed
+            from itfs.ops import torch_ops  # registers operators, so only when they are needed
 
             return torch_ops.asm_moe(
                 hidden_states, w1, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, fc1_smooth_scale,
@@ -174,9 +178,9 @@ def _prepare(scope: Arguments) -> _Prepared:
     problem = moe_problem(arguments)
     x, w1, output, workspace = (arguments[name] for name in ("hidden_states", "w1", "output", "workspace"))
     checks.addressable(arguments)
-    buffers = [arguments[name] for name in sorting.BUFFERS]
-    sorting.check_buffers(buffers, arguments["topk_ids"], _global_experts(w1, arguments["expert_mask"]))
-    choice = calls.chooser.get()(problem)
+    buffers = [arguments[name] for name in BUFFERS]
+    check_buffers(buffers, arguments["topk_ids"], _global_experts(w1, arguments["expert_mask"]))
+    choice = calls.choose(problem, choices.lookup)
     needed = problem.plan(choice).workspace_bytes
     if workspace is not None:
         checks.dense("workspace", workspace)

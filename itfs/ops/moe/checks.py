@@ -11,7 +11,7 @@ from itfs.abi import Activation, Dtype
 from itfs.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, size_multiple
 from itfs.ops import checks, routing
 from itfs.ops.checks import ceil_div
-from itfs.ops.problem import Problem
+from itfs.runtime.problem import Problem
 
 OPTIONS = ("a16", "activation", "block_shape", "batch_invariant")
 REQUIRED = ("hidden_states", "w1", "w2", "topk_weight", "topk_ids")

@@ -1,19 +1,23 @@
 """From a checked problem to a call that is ready to launch, with the tactic that is chosen for it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
 from itfs import abi
-from itfs.ops import choices
-from itfs.ops.problem import Choice, Problem
 from itfs.runtime import devices, shortcuts
 from itfs.runtime.library import Library
+from itfs.runtime.problem import Choice, Problem
 
-# Picks a problem's tactic. It is part of every cache key, so replacing it affects no other thread.
-chooser: ContextVar[Callable[[Problem], Choice]] = ContextVar("chooser", default=choices.lookup)
+Chooser = Callable[[Problem], Choice]
+
+# Picks a problem's tactic, given the operation's own way to do that. It is part of every cache key, so
+# replacing it affects no other thread.
+chooser: ContextVar[Callable[[Problem, Chooser], Choice]] = ContextVar(
+    "chooser", default=lambda problem, usual: usual(problem)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +53,17 @@ def need_grad(*tensors: object) -> bool:
     return False
 
 
+def choose(problem: Problem, usual: Chooser) -> Choice:
+    return chooser.get()(problem, usual)
+
+
+def choosing(choose: Chooser) -> AbstractContextManager[None]:
+    """This thread's calls ask `choose` for their tactics."""
+    return _replaced(lambda problem, usual: choose(problem))
+
+
 @contextmanager
-def choosing(choose: Callable[[Problem], Choice]) -> Iterator[None]:
+def _replaced(choose: Callable[[Problem, Chooser], Choice]) -> Iterator[None]:
     token = chooser.set(choose)
     try:
         yield
@@ -70,9 +83,9 @@ def recorded() -> Iterator[list[tuple[Problem, Choice]]]:
     """Lists each kind of call that this thread makes, with the choice that serves it."""
     seen, choose = [], chooser.get()
 
-    def record(problem: Problem) -> Choice:
-        seen.append((problem, choose(problem)))
+    def record(problem: Problem, usual: Chooser) -> Choice:
+        seen.append((problem, choose(problem, usual)))
         return seen[-1][1]
 
-    with choosing(record):
+    with _replaced(record):
         yield seen

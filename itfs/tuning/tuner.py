@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
-from itfs import tuning_file
 from itfs.errors import Error
 from itfs.locks import locked
 from itfs.log import logger
-from itfs.ops import calls, choices
-from itfs.ops.problem import DEFAULT, Choice, Problem
-from itfs.ops.trial import Trial
-from itfs.runtime import memo
+from itfs.runtime import calls, memo
 from itfs.runtime.library import Library
+from itfs.runtime.problem import DEFAULT, Choice, Problem
+from itfs.tuning import choices
+from itfs.tuning import file as tuning_file
+from itfs.tuning.trial import Trial
 
 SEARCH_SECONDS = 4.0  # for one problem; the final round takes part of another second
 FIRST_REPEATS, FINAL_REPEATS, FINALISTS = 5, 21, 4

@@ -9,11 +9,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from itfs.abi import Dtype, Layout
-from itfs.ops import calls, checks
-from itfs.ops.cache import CallCache
-from itfs.ops.gemm_checks import check_group_starts, mm_problem, scaled_problem
-from itfs.ops.problem import Problem
+from itfs.ops import checks
+from itfs.ops.gemm.checks import check_group_starts, mm_problem, scaled_problem
+from itfs.runtime import calls
+from itfs.runtime.call_cache import CallCache
+from itfs.runtime.problem import Problem
 from itfs.runtime.shortcuts import allocator
+from itfs.tuning import choices
 
 Scaled = tuple[Tensor, Tensor]  # FP8 values and their float32 scales
 
@@ -40,7 +42,7 @@ def fp8_gemm(lhs: Scaled, rhs: Scaled, out: Tensor | None = None) -> Tensor:
     """
     operands = _operands(lhs, rhs)
     if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(*operands)):
-        from itfs.integrations import torch_ops  # registers operators, so only when they are needed
+        from itfs.ops import torch_ops  # registers operators, so only when they are needed
 
         return torch_ops.fp8_gemm(lhs, rhs, out)
     return _scaled_gemm(operands, out, _BATCHED, None, None)
@@ -64,7 +66,7 @@ def fp8_grouped_gemm(
     """
     operands = _operands(lhs, rhs)
     if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(*operands)):
-        from itfs.integrations import torch_ops
+        from itfs.ops import torch_ops
 
         return torch_ops.fp8_grouped_gemm(
             lhs, rhs, out, m_indices=m_indices, masked_m=masked_m, offsets=offsets, expected_m=expected_m
@@ -87,7 +89,7 @@ def mm_fp8(
 ) -> Tensor:
     """alpha * a @ b.T for FP8 a [M, K], and b [N, K] or from prepare_low_latency_gemm_weights."""
     if is_dynamo_compiling() or (is_grad_enabled() and calls.need_grad(a, b, alpha)):
-        from itfs.integrations import torch_ops
+        from itfs.ops import torch_ops
 
         return torch_ops.mm_fp8(a, b, alpha, out_dtype, out)
     if type(out_dtype) is not torch.dtype and isinstance(out_dtype, Tensor):
@@ -129,7 +131,7 @@ def _prepare(problem: Problem, a_name: str, b_name: str) -> _Prepared:
     out_shape = (*problem.arguments["a"].shape[:-1], problem.sizes["n"])
     out_dtype = torch.float16 if problem.sizes["out_dtype"] == Dtype.FP16 else torch.bfloat16
     return _Prepared(
-        call=calls.prepare(problem, calls.chooser.get()(problem)),
+        call=calls.prepare(problem, calls.choose(problem, choices.lookup)),
         new_out=allocator(out_shape, out_dtype, problem.device),
         has_rows=problem.sizes["m"] > 0,
         a_name=a_name,

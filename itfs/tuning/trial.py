@@ -13,9 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs import reference
 from itfs.abi import Dtype, Layout
-from itfs.ops import calls, cases, checks, gemm, moe, reference, sorting, weights
-from itfs.ops.problem import Choice, Problem
+from itfs.ops import checks, weights
+from itfs.ops.gemm import call as gemm
+from itfs.ops.moe import call as moe
+from itfs.ops.sorting.checks import BUFFERS
+from itfs.reference import cases
+from itfs.runtime import calls
+from itfs.runtime.problem import Choice, Problem
 
 _L2_FLUSH_BYTES = 256 << 20  # more than any cache, and long enough to read that the host stays ahead
 
@@ -90,7 +96,7 @@ class Trial:
 
 def _moe_case(problem: Problem) -> dict[str, Any]:
     sizes, x = problem.sizes, problem.arguments["hidden_states"]
-    written = ("output", "workspace", "a8", *sorting.BUFFERS)
+    written = ("output", "workspace", "a8", *BUFFERS)
     case = {name: value for name, value in problem.arguments.items() if name not in written}
     values = cases.Draw(problem.device, seed=0).normal(*x.shape)
     if x.dtype in checks.HALVES:

@@ -1,0 +1,1 @@
+"""The feature matrix: every dispatch with every expert kernel and quantisation."""

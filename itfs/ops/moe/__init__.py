@@ -1,0 +1,1 @@
+"""asm_moe: a whole mixture-of-experts layer."""

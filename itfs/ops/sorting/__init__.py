@@ -1,0 +1,1 @@
+"""moe_sorting: the token-slot pairs grouped by expert."""

@@ -1,0 +1,1 @@
+"""Finds and remembers the fastest tactics. Bundles are built without torch, so `file` imports none."""
