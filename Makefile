@@ -11,8 +11,10 @@ NVRTC := "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.9.*"
 demo: $(VENV)/installed
 	$(BIN)/itfs demo
 
+# Many tests start a Python of their own, which PYTHONDONTWRITEBYTECODE would have compile the package anew.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q itfs
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/python -m ruff check

@@ -1,12 +1,16 @@
 """Fixtures that run one test body on every target that is present.
 
 `device` is the CPU, then the GPU. `target` adds each mainloop of the GPU, forced in turn; for a test
-marked `portable` it also adds the kernels of other GPUs, emulated on the CPU or forced as PTX.
+marked `portable` it also adds the kernels of other GPUs, emulated on the CPU or forced as PTX. A call
+that the forced mainloop refuses skips the test, if refusals.py expects that, and else fails it.
 """
 
 import contextlib
+import fcntl
 import os
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ import torch
 from itfs.abi import Mainloop
 from itfs.runtime import calls, devices
 from tests import emulator
-from tests.targets import Target
+from tests.targets import Target, check_gpu_plans
 
 MARKERS = {
     "gpu": "needs a real GPU",
@@ -26,6 +30,7 @@ MARKERS = {
 }
 PTX_ARCHS = ("compute_90", "compute_80")
 PORTABLE_MAINLOOPS = (Mainloop.STREAM, Mainloop.STAGED)
+LEFT_OUT = pytest.StashKey[int]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -50,9 +55,40 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("target", targets, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not torch.cuda.is_available():
+        kept = [item for item in items if not item.get_closest_marker("gpu")]
+        config.stash[LEFT_OUT] = getattr(config, "workeroutput", {})["left_out"] = len(items) - len(kept)
+        items[:] = kept
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """With xdist only the workers collect, and each sees every test."""
+    if left_out := getattr(node, "workeroutput", {}).get("left_out"):
+        node.config.stash[LEFT_OUT] = left_out
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
+    if left_out := config.stash.get(LEFT_OUT, 0):
+        terminalreporter.write_line(f"{left_out} tests were not run: they need a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
+    """xdist's workers share one GPU, so they take turns at the tests that fill it."""
+    if not item.get_closest_marker("large"):
+        return (yield)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return (yield)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     if item.get_closest_marker("ptx") and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
         pytest.skip("needs an NVIDIA GPU of compute capability 9.0 or later")
     if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < 20e9:
@@ -73,7 +109,10 @@ def target(request: pytest.FixtureRequest) -> Iterator[Target]:
         elif target.arch:
             stack.enter_context(devices.override(target.device, target.arch))
         stack.enter_context(calls.choosing(target.chooser()))
+        seen = stack.enter_context(calls.recorded())
         yield target
+    if target == Target("cpu"):
+        check_gpu_plans(problem for problem, _ in seen)
 
 
 def _parametrizes_target(metafunc: pytest.Metafunc) -> bool:

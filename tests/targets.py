@@ -1,7 +1,10 @@
 """Where a test runs: a device, the architecture whose kernels it uses, and a forced mainloop."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import itertools
+import platform
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +13,15 @@ import torch
 
 from itfs.abi import Mainloop
 from itfs.catalogue import Config
+from itfs.runtime import devices
 from itfs.runtime.library import Library, find
 from itfs.runtime.problem import DEFAULT, Choice, Problem
+from tests import refusals
 from tests.emulator import emulate
+from tests.emulator.kernels import GPUS
 from tests.ops import layouts
+
+PLANNED_ARCHS = ("sm_90a", "sm_120", "sm_80", "gfx942") if platform.machine() == "x86_64" else ()
 
 
 @dataclass(frozen=True)
@@ -33,32 +41,44 @@ class Target:
     def put(self, value: Any) -> Any:
         return guarded(value) if self.is_emulated else put(value, self.device)
 
-    def serves(self, problem: Problem) -> bool:
+    def refusal(self, problem: Problem) -> str | None:
+        """Why the forced mainloop doesn't serve a problem. Only a reason in refusals.py can be given."""
         problem.plan()  # a call that no mainloop serves is a failure, not a skip
-        try:
-            problem.plan(Choice(self.mainloop))
-        except ValueError:
-            return False
-        return True
+        return refusals.checked(problem, self.mainloop, devices.arch_of(problem.device), problem.library())
+
+    def serves(self, problem: Problem) -> bool:
+        return self.refusal(problem) is None
 
     def chooser(self) -> Callable[[Problem], Choice]:
         """Forces the mainloop, and prints each plan, which pytest shows beside a failure."""
 
         def choose(problem: Problem) -> Choice:
-            if not problem.sizes.get("tokens", problem.sizes.get("m")):
+            if not _has_rows(problem):
                 return DEFAULT
-            if not self.serves(problem):
-                pytest.skip(f"{self.mainloop.name} doesn't serve this call")
+            if reason := self.refusal(problem):
+                pytest.skip(f"{self.mainloop.name} refuses {reason}")
             print(problem.plan(Choice(self.mainloop)))
             return Choice(self.mainloop)
 
         return choose
 
 
-def planner(weights: str, arch: str) -> Library:
-    """The MoE library of any architecture, to ask for plans. It needs no kernel to be compiled."""
+def check_gpu_plans(problems: Iterable[Problem]) -> None:
+    """Holds the GPUs' launchers to refusals.py. Planning needs no GPU, so lost support shows without one."""
+    for problem, arch, mainloop in itertools.product(filter(_has_rows, problems), PLANNED_ARCHS, Mainloop):
+        library = planner(problem.weights, arch, problem.op)
+        refusals.checked(problem, mainloop, arch, library, GPUS[arch].processors)
+
+
+@functools.cache
+def planner(weights: str, arch: str, op: str = "moe") -> Library:
+    """A library of any architecture, to ask for plans. It needs no kernel to be compiled."""
     with contextlib.nullcontext() if arch == "cpu" else emulate(arch):
-        return find(Config("moe", weights, arch))
+        return find(Config(op, weights, arch))
+
+
+def _has_rows(problem: Problem) -> bool:
+    return bool(problem.sizes.get("tokens", problem.sizes.get("m")))
 
 
 def put(value: Any, device: torch.device | str) -> Any:

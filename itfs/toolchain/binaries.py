@@ -5,6 +5,7 @@ import hashlib
 import json
 import lzma
 import os
+import random
 import re
 import sys
 import time
@@ -71,12 +72,47 @@ def build_all(chosen: Sequence[Config], jobs: int) -> bool:
     return succeeded
 
 
+def sample_of(chosen: Sequence[Config]) -> list[Config]:
+    """A few that hold every architecture and every config. A change to the kernels draws other ones."""
+    left = list(chosen)
+    random.Random("".join(Kernels(config).source_hash for config in chosen)).shuffle(left)
+    unseen = {word for config in chosen for word in (config.arch, config.name)}
+    sample = []
+    while unseen:
+        sample.append(max(left, key=lambda config: len(unseen & {config.arch, config.name})))
+        unseen -= {sample[-1].arch, sample[-1].name}
+    return sample
+
+
+def reproduce(config: Config) -> tuple[bool, str]:
+    """Compiles a shipped binary again, writing nothing. Returns whether it passes, and a report."""
+    kernels = Kernels(config)
+    compiler = kernels.vendor.release_compiler()
+    binary = kernels.compile(compiler).binary
+    shipped_by = read_manifest(kernels.shipped_path.parent)[config.name]["compiler"]
+    if compiler.version() != shipped_by:
+        return True, f"compiles with {compiler.version()}; not compared, since {shipped_by} built it"
+    if binary != lzma.decompress(kernels.shipped_path.read_bytes()):
+        return False, "differs from what its sources compile to; run `make binaries ARGS=--force`"
+    return True, "the same bytes"
+
+
+def reproduce_all(sample: Sequence[Config], jobs: int) -> bool:
+    succeeded = True
+    with ProcessPoolExecutor(jobs) as pool:
+        for config, (passes, report) in zip(sample, pool.map(reproduce, sample), strict=True):
+            print(f"{config.arch} {config.name}: {report}", flush=True)
+            succeeded &= passes
+    return succeeded
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     known = [config for arch in TARGETS if arch != "cpu" for config in configs(arch)]
     parser = argparse.ArgumentParser(prog="python -m itfs.toolchain.binaries", description=__doc__)
     parser.add_argument("--arch", nargs="+", action="extend", help="default: every GPU")
     parser.add_argument("--config", nargs="+", action="extend", help="such as moe_fp8, or moe; default: all")
     parser.add_argument("--check", action="store_true", help="build nothing; fail if a binary is stale")
+    parser.add_argument("--sample", action="store_true", help="check, then compile a few and compare them")
     parser.add_argument("--force", action="store_true", help="rebuild fresh binaries too")
     parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args(arguments)
@@ -92,10 +128,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     chosen = [config for config in known if config.arch in archs and {config.name, config.op} & names]
     faults = {config: fault for config in chosen if (fault := fault_of(config))}
     print(f"{len(chosen) - len(faults)} of {len(chosen)} binaries are fresh", flush=True)
-    if options.check:
+    if options.check or options.sample:
         for config, fault in faults.items():
             print(f"{config.arch} {config.name}: {fault}; run `make binaries`")
-        return 1 if faults else 0
+        if faults or (options.sample and not reproduce_all(sample_of(chosen), max(options.jobs, 1))):
+            return 1
+        return 0
     return 0 if build_all(chosen if options.force else list(faults), max(options.jobs, 1)) else 1
 
 

@@ -61,7 +61,7 @@ def test_overrides_nest_and_forget_prepared_calls():
     assert library.stand_in_drivers == {}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_the_stream_is_the_current_one_at_each_call():
     current, side = shortcuts.stream_getter(torch.device("cuda")), torch.cuda.Stream()
     with torch.cuda.stream(side):

@@ -25,6 +25,7 @@ def test_an_allocator_gives_a_new_dense_tensor_each_time(shape, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_an_allocator_keeps_to_its_device_whichever_is_current():
     allocate = shortcuts.allocator((4,), torch.uint8, torch.device("cuda", 1))

@@ -5,8 +5,9 @@ import os
 
 import pytest
 
+from itfs.catalogue import TARGETS, configs
 from itfs.errors import Error
-from itfs.toolchain import amd, nvidia, sources
+from itfs.toolchain import amd, binaries, nvidia, sources
 
 KERNEL = {
     "kernels/k.cu": b'#include "inner/twice.h"\n'
@@ -56,6 +57,26 @@ def test_a_fresh_binary_is_skipped_and_a_changed_one_is_embedded_anew(site):
     runs = site.runs("nvcc")
     assert site.binaries() == site.binaries("--check") == "1 of 1 binaries are fresh"
     assert site.runs("nvcc") == runs
+
+
+def test_a_sample_has_every_architecture_and_every_config_and_no_more_than_that_takes():
+    known = [config for arch in TARGETS if arch != "cpu" for config in configs(arch)]
+    sample = binaries.sample_of(known)
+    archs, names = {config.arch for config in known}, {config.name for config in known}
+    assert ({config.arch for config in sample}, {config.name for config in sample}) == (archs, names)
+    assert len(sample) < len(archs) + len(names)
+
+
+def test_a_sample_fails_on_bytes_that_the_sources_do_not_give(site):
+    compiler = '[ "$1" = --version ] && echo "release 1.2" || echo $TEXT > kernels.cubin'
+    site.tool("nvcc", compiler)
+    site.binaries(TEXT="shipped")
+    code = (
+        "from itfs.toolchain import binaries, nvidia; nvidia.RELEASE_COMPILER = 'nvcc 1.2'\n"
+        "sys.exit(binaries.main(['--arch', 'sm_90a', '--config', 'sorting', '--sample']))"
+    )
+    assert "sorting: differs" in site.run(code, status=1, TEXT="other")[0]
+    assert "sorting: the same bytes" in site.run(code, TEXT="shipped")[0]
 
 
 def test_a_failed_kernel_fails_the_command(site):

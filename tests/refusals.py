@@ -1,0 +1,78 @@
+"""The calls that a forced mainloop is expected to refuse, which are the only ones that a test may skip.
+
+The list holds both ways. A refusal that no rule gives is lost support, and a call that is served in spite
+of a rule means that the rule is out of date. Either fails the test, naming the call.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import pytest
+
+from itfs.abi import Dtype, Layout, Mainloop
+from itfs.runtime.library import Library
+from itfs.runtime.problem import Choice, Problem
+
+STREAM, STAGED, TILE = Mainloop.STREAM, Mainloop.STAGED, Mainloop.TILE
+
+
+class Call(NamedTuple):
+    arch: str
+    op: str
+    weights: str
+    sizes: Mapping[str, int]
+
+    def __getattr__(self, name: str) -> int:
+        """A size by its name in the C ABI, where one that is left out is 0."""
+        return self.sizes.get(name, 0)
+
+
+class Rule(NamedTuple):
+    mainloop: Mainloop
+    reason: str
+    applies: Callable[[Call], object]
+
+
+def _has_fine_blocks(call: Call) -> bool:
+    blocks = (call.fc1_block_rows, call.fc1_block_columns), (call.fc2_block_rows, call.fc2_block_columns)
+    return any(columns and (columns != 128 or rows < 64) for rows, columns in blocks)
+
+
+def _gemm_rows(call: Call) -> int:
+    return min(call.m, call.expected_m or call.m) if call.layout == Layout.MASKED else call.m
+
+
+RULES = (
+    Rule(STREAM, "over 2,048 token-slot pairs", lambda c: c.tokens * c.topk > 2048),
+    Rule(STREAM, "over 2,048 rows", lambda c: _gemm_rows(c) > 2048),
+    Rule(STREAM, "groups along the rows", lambda c: c.layout in (Layout.CONTIGUOUS, Layout.OFFSETS)),
+    Rule(STREAM, "batch_invariant", lambda c: c.batch_invariant),
+    Rule(STAGED, "batch_invariant where TILE serves", lambda c: c.batch_invariant and not reason(TILE, c)),
+    Rule(TILE, "a GPU other than Hopper", lambda c: c.arch != "sm_90a"),
+    Rule(TILE, "fnuz weights", lambda c: c.weights == "fp8fnuz"),
+    Rule(TILE, "an fnuz `a`", lambda c: c.op == "gemm" and c.a_dtype != Dtype.FP8),
+    Rule(TILE, "a16", lambda c: c.a16 and c.weights not in ("bf16", "fp16")),
+    Rule(TILE, "scale blocks under 64 x 128", _has_fine_blocks),
+    Rule(TILE, "a gate that ends inside a block", lambda c: c.gated and c.fc1_block_columns and c.inter % 64),
+)
+
+
+def reason(mainloop: Mainloop, call: Call) -> str | None:
+    return next((rule.reason for rule in RULES if rule.mainloop == mainloop and rule.applies(call)), None)
+
+
+def checked(
+    problem: Problem, mainloop: Mainloop, arch: str, library: Library, processors: int = 0
+) -> str | None:
+    """Why `arch`'s library refuses the problem on this mainloop, if it does. Fails if the rules disagree."""
+    call = Call(arch, problem.op, problem.weights, problem.sizes)
+    expected = reason(mainloop, call)
+    try:
+        library.plan(problem.outline(Choice(mainloop)), processors)
+    except ValueError as error:
+        if not expected:
+            pytest.fail(f"Unexpected refusal by {mainloop.name}: {error}. See tests/refusals.py. {call}")
+        return expected
+    if expected:
+        pytest.fail(f"Unexpected support by {mainloop.name}: {expected}. See tests/refusals.py. {call}")
+    return None
