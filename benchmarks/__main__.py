@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cpu", "cuda"))
     add("--timeout", type=float, default=30, help="seconds for one contender in one cell")
     add("--report-only", action="store_true", help="only rewrite the tables and the plot")
+    add("--docs", action="store_true", help="also put the folder's figures into the docs and the README")
     return parser
 
 
@@ -103,6 +104,8 @@ def main() -> int:
         importlib.import_module("benchmarks.plot").save(rows, options.out / "results.png")
     except ModuleNotFoundError as error:
         print(f"No plot: {error.name} is not installed.", file=sys.stderr)
+    if options.docs:
+        importlib.import_module("benchmarks.publish").to_docs(rows, Path(__file__).parents[1])
     return 0 if all_right else 1
 
 

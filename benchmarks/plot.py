@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.cells import SUITES
-from benchmarks.report import Match, matches, mean
+from benchmarks.report import Match, compared_suites, mean
 from benchmarks.results import Row
 
 _WIN, _LOSS = "#2a7ab0", "#d1603d"
@@ -37,10 +37,10 @@ def _panel(axes: Any, suite: str, cells: list[Match]) -> None:
     axes.bar(
         places, [speedup - 1 for speedup in speedups], bottom=1, color=colours, label="over the best peer"
     )
-    shipped = [match.shipped.us / match.ours.us for match in cells]
-    if not math.isnan(mean(shipped)):
+    triton = [match.triton.us / match.ours.us for match in cells]
+    if not math.isnan(mean(triton)):
         axes.plot(
-            places, shipped, "k.", markersize=4, label=f"over vLLM as shipped (mean {mean(shipped):.2f}x)"
+            places, triton, "k.", markersize=4, label=f"over vLLM's Triton MoE (mean {mean(triton):.2f}x)"
         )
         axes.legend(fontsize=8, frameon=False)
     axes.axhline(1, color="black", linewidth=0.6)
@@ -50,13 +50,13 @@ def _panel(axes: Any, suite: str, cells: list[Match]) -> None:
     axes.set_xlim(-1, places[-1] + 1)  # autoscaling would leave out cells that have no figure
     axes.spines[["top", "right"]].set_visible(False)
     summary = f"{mean(speedups):.2f}x the best peer of each cell (geometric mean), by tokens"
-    axes.set_title(f"{_TITLES[suite]} on {cells[0].ours.device}: {summary}", fontsize=10, loc="left")
+    title = _TITLES.get(suite, SUITES[suite].about)
+    axes.set_title(f"{title} on {cells[0].ours.device}: {summary}", fontsize=10, loc="left")
 
 
 def save(rows: Sequence[Row], path: Path) -> None:
     """Writes nothing if no cell has both our time and a peer's."""
-    suites = {name: matches(r for r in rows if r.suite == name) for name in SUITES if SUITES[name].with_peers}
-    suites = {name: cells for name, cells in suites.items() if not math.isnan(mean(m.speedup for m in cells))}
+    suites = compared_suites(rows)
     if not suites:
         return
     figure = Figure(figsize=(12, 3.2 * len(suites)), layout="constrained")

@@ -1,17 +1,24 @@
-"""Markdown tables from the rows of a run."""
+"""A summary and a table of cells for each suite, from the rows of a run."""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.cells import SHAPES, SUITES
 from benchmarks.results import Row
+from benchmarks.tables import Table
 
 _FEW_ROWS = 128
 _SCALING_BASE = 4096
+_CELL = ("Shape", "Mode", "Tokens", "Variant")
+
+
+class Section(NamedTuple):
+    summary: list[str]  # Markdown paragraphs
+    cells: Table
 
 
 def _void(row: Row) -> Row:
@@ -25,7 +32,7 @@ class Match:
     def __init__(self, rows: Sequence[Row]) -> None:
         self._counted, self._void = {row.contender: row for row in rows if row.counts}, _void(rows[0])
         peers = (row for row in self._counted.values() if not row.is_ours)
-        self.ours, self.shipped = self["itfs"], self["vllm"]
+        self.ours, self.triton = self["itfs"], self["vllm"]
         self.best = min(peers, key=lambda row: row.us, default=self._void)
         self.speedup = self.best.us / self.ours.us
 
@@ -57,15 +64,6 @@ def _show(value: float, form: str = ".2f") -> str:
     return "" if math.isnan(value) else format(value, form)
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    """Leaves out the columns that are empty."""
-    body = [[str(value) for value in line] for line in lines]
-    kept = [i for i in range(len(header)) if any(line[i] for line in body)]
-    return "\n".join(
-        f"| {' | '.join(line[i] for i in kept)} |" for line in (header, ["---"] * len(header), *body)
-    )
-
-
 def _error_ratio(match: Match) -> float:
     return match.ours.error / match.best.error
 
@@ -82,16 +80,16 @@ def _bands(cells: list[Match]) -> dict[str, list[Match]]:
     return bands
 
 
-def _against_peers(cells: list[Match]) -> list[str]:
+def _against_peers(cells: list[Match]) -> Section:
     def summarise(name: str, band: list[Match]) -> list[object]:
         compared = [match for match in band if not math.isnan(match.speedup)]
         worst = min(compared, key=lambda match: match.speedup, default=None)
-        over_shipped = [match.shipped.us / match.ours.us for match in band]
+        over_triton = [match.triton.us / match.ours.us for match in band]
         return [
             name,
             f"{len(compared)} of {len(band)}",
-            _show(mean(over_shipped)),
-            _show(_over(min, over_shipped)),
+            _show(mean(over_triton)),
+            _show(_over(min, over_triton)),
             _show(mean(match.speedup for match in band)),
             f"{worst.speedup:.2f} ({label(worst.ours)})" if worst else "",
             _show(mean(match.ours.floor_us / match.ours.us for match in band), ".0%"),
@@ -101,30 +99,32 @@ def _against_peers(cells: list[Match]) -> list[str]:
 
     def detail(match: Match) -> list[object]:
         ours, best = match.ours, match.best
-        times = (_show(us, ".1f") for us in (ours.floor_us, ours.us, match.shipped.us, best.us))
+        times = (_show(us, ".1f") for us in (ours.floor_us, ours.us, match.triton.us, best.us))
         errors = (_show(row.error, ".2%") for row in (ours, best))
         share = _show(ours.floor_us / ours.us, ".0%")
-        return [label(ours), *times, best.contender, _show(match.speedup), share, *errors]
+        return [*ours.cell, *times, best.contender, _show(match.speedup), share, *errors]
 
-    summary = ["Cells", "Compared", "Speed-up over vLLM as shipped", "Worst", "Speed-up over the best peer"]
+    summary = ["Cells", "Compared", "Speed-up over vLLM's Triton MoE", "Worst", "Speed-up over the best peer"]
     summary += ["Worst", "Share of the floor", "Best peer's share", "Error over the best peer's, at most"]
-    details = ("Cell", "Floor, us", "itfs, us", "vLLM as shipped, us", "Best peer, us", "Which", "Speed-up")
-    return [
-        _table(summary, (summarise(name, band) for name, band in _bands(cells).items())),
-        _table((*details, "Share of the floor", "Worst row", "Best peer's worst row"), map(detail, cells)),
-    ]
+    details = [*_CELL, "Floor, us", "itfs, us", "vLLM's Triton MoE, us", "Best peer, us", "Which", "Speed-up"]
+    details += ["Share of the floor", "Worst row", "Best peer's worst row"]
+    bands = Table(summary, (summarise(name, band) for name, band in _bands(cells).items()))
+    return Section([bands.markdown()], Table(details, map(detail, cells)))
 
 
-def _ratios(pairs: list[tuple[Row, Row]], names: tuple[str, str], cost: Callable[[Row], float]) -> list[str]:
-    ratios = [cost(row) / cost(base) for row, base in pairs]
+def _ratios(pairs: list[tuple[Row, Row]], names: tuple[str, str]) -> Section:
+    ratios = [row.us / base.us for row, base in pairs]
     lines = [
-        (label(row), _show(row.us, ".1f"), _show(base.us, ".1f"), _show(ratio), _show(row.error, ".2%"))
+        (*row.cell, _show(row.us, ".1f"), _show(base.us, ".1f"), _show(ratio), _show(row.error, ".2%"))
         for (row, base), ratio in zip(pairs, ratios, strict=True)
     ]
-    return [
-        f"Ratio: geometric mean {mean(ratios):.2f}, largest {_over(max, ratios):.2f}.",
-        _table(("Cell", *(f"{name}, us" for name in names), "Ratio", "Worst row"), lines),
-    ]
+    cells = Table((*_CELL, *(f"{name}, us" for name in names), "Ratio", "Worst row"), lines)
+    overall = f"Mean {mean(ratios):.2f}, least {_over(min, ratios):.2f}, largest {_over(max, ratios):.2f}."
+    return Section([cells.spans("Ratio").markdown(), overall], cells)
+
+
+def _spans(cells: Table, *columns: str) -> Section:
+    return Section([cells.spans(column).markdown() for column in columns], cells)
 
 
 def _against_cell(cells: list[Match], **base: Any) -> list[tuple[Row, Row]]:
@@ -134,11 +134,11 @@ def _against_cell(cells: list[Match], **base: Any) -> list[tuple[Row, Row]]:
     return [(row, ours.get(cell, _void(row))) for row, cell in bases if cell != row.cell]
 
 
-def _modes(cells: list[Match]) -> list[str]:
-    return _ratios(_against_cell(cells, mode="fp8-channel"), ("This mode", "FP8 by channel"), lambda r: r.us)
+def _modes(cells: list[Match]) -> Section:
+    return _ratios(_against_cell(cells, mode="fp8-channel"), ("This mode", "FP8 by channel"))
 
 
-def _awkward(cells: list[Match]) -> list[str]:
+def _awkward(cells: list[Match]) -> Section:
     """Time for each byte of weights also depends on I, so the neighbours' is interpolated to the same I."""
     ours = {match.ours.cell: match.ours for match in cells}
     inter, least, most = (SHAPES[name].inter for name in ("awkward", "narrower", "wider"))
@@ -153,29 +153,29 @@ def _awkward(cells: list[Match]) -> list[str]:
         )
         ratios = (row.us / row.weight_bytes / cost for cost in (equal.us / equal.weight_bytes, between))
         times = (_show(each.us, ".1f") for each in (row, *others))
-        lines.append((label(row), *times, *map(_show, ratios), _show(row.error, ".2%")))
-    header = ("Cell", "Awkward, us", "Round, us", "Narrower, us", "Wider, us")
-    return [_table((*header, "Over round", "Over its neighbours", "Worst row"), lines)]
+        lines.append((*row.cell, *times, *map(_show, ratios), _show(row.error, ".2%")))
+    header = (*_CELL, "Awkward, us", "Round, us", "Narrower, us", "Wider, us")
+    compared = ("Over round", "Over its neighbours")
+    return _spans(Table((*header, *compared, "Worst row"), lines), *compared)
 
 
-def _invariant(cells: list[Match]) -> list[str]:
+def _invariant(cells: list[Match]) -> Section:
     pairs = [(match["itfs-invariant"], match.ours) for match in cells]
-    return _ratios(pairs, ("batch_invariant", "Default"), lambda row: row.us)
+    return _ratios(pairs, ("batch_invariant", "Default"))
 
 
-def _tuning(cells: list[Match]) -> list[str]:
+def _tuning(cells: list[Match]) -> Section:
     pairs = [(match.ours, match["itfs-tuned"]) for match in cells]
     seconds = [tuned.prepare_s for _, tuned in pairs]
-    return [
-        f"Tuning: median {_over(statistics.median, seconds):.2f} s, worst {_over(max, seconds):.2f} s.",
-        *_ratios(pairs, ("Untuned", "Tuned"), lambda row: row.us),
-    ]
+    took = f"Tuning a cell takes {_over(statistics.median, seconds):.2f} s (median)"
+    summary, table = _ratios(pairs, ("Untuned", "Tuned"))
+    return Section([*summary, f"{took}, and {_over(max, seconds):.2f} s at worst."], table)
 
 
-def _scaling(cells: list[Match]) -> list[str]:
+def _scaling(cells: list[Match]) -> Section:
     lines = [
         (
-            label(row),
+            *row.cell,
             _show(row.us, ".0f"),
             _show(row.scratch_bytes / 2**20, ".0f"),
             _show(row.tokens / _SCALING_BASE),
@@ -184,19 +184,17 @@ def _scaling(cells: list[Match]) -> list[str]:
         )
         for row, base in _against_cell(cells, tokens=_SCALING_BASE)
     ]
-    return [
-        _table(
-            ("Cell", "Time, us", "Scratch, MiB", "Tokens / 4,096", "Time's growth", "Scratch's growth"), lines
-        )
-    ]
+    growth = ("Time's growth", "Scratch's growth")
+    return _spans(Table((*_CELL, "Time, us", "Scratch, MiB", "Tokens / 4,096", *growth), lines), *growth)
 
 
-def _first_call(cells: list[Match]) -> list[str]:
+def _first_call(cells: list[Match]) -> Section:
     def milliseconds(row: Row) -> str:
         return _show(1e3 * row.first_s, ".1f")
 
-    lines = [(label(m.ours), milliseconds(m["itfs-cold"]), milliseconds(m["itfs-warm"])) for m in cells]
-    return ["Imports are not counted.", _table(("Cell", "Cold cache, ms", "Warm cache, ms"), lines)]
+    lines = [(*m.ours.cell, milliseconds(m["itfs-cold"]), milliseconds(m["itfs-warm"])) for m in cells]
+    table = Table((*_CELL, "Cold cache, ms", "Warm cache, ms"), lines)
+    return Section([table.markdown()], table)
 
 
 def _scratch_limit(row: Row) -> float:
@@ -210,13 +208,14 @@ def _costs(rows: list[Row]) -> list[str]:
     for row in rows:
         if not math.isnan(row.host_us):
             by_contender[row.contender].append(row.host_us)
-    hosts = [(name, f"{statistics.median(us):.1f}", f"{max(us):.1f}") for name, us in by_contender.items()]
-    parts = [_table(("Host time of an eager call", "Median, us", "Largest, us"), hosts)] if hosts else []
+    hosts = [
+        f"{name} {statistics.median(us):.1f} ({min(us):.1f} to {max(us):.1f})"
+        for name, us in by_contender.items()
+    ]
+    parts = [f"Host time of an eager call in us, median and range: {', '.join(hosts)}."] if hosts else []
     shares = [row.scratch_bytes / _scratch_limit(row) for row in rows if not math.isnan(row.scratch_bytes)]
     if shares:
-        parts.append(
-            f"Scratch memory is at most {max(shares):.0%} of 1.1 * (M*k*(I+H)*2 + M*H) bytes + 16 MiB."
-        )
+        parts.append(f"Scratch memory is at most {max(shares):.0%} of its bound.")
     return parts
 
 
@@ -224,7 +223,7 @@ def _faults(rows: list[Row]) -> list[str]:
     lines = [
         (label(r), r.contender, r.status, _show(r.error, ".2%"), r.note) for r in rows if r.status != "ok"
     ]
-    return [_table(("Cell", "Contender", "Status", "Worst row", "Cause"), lines)] if lines else []
+    return [Table(("Cell", "Contender", "Status", "Worst row", "Cause"), lines).markdown()] if lines else []
 
 
 _SECTIONS = {
@@ -237,10 +236,40 @@ _SECTIONS = {
 }
 
 
+def sections(rows: Sequence[Row]) -> dict[str, Section]:
+    found = {}
+    for name in SUITES:
+        if own := [row for row in rows if row.suite == name]:
+            summary, cells = _SECTIONS.get(name, _against_peers)(matches(own))
+            found[name] = Section([*summary, *_costs(own)], cells)
+    return found
+
+
+def compared_suites(rows: Sequence[Row]) -> dict[str, list[Match]]:
+    """The suites in which some cell has both our time and a peer's."""
+    suites = {name: matches(row for row in rows if row.suite == name) for name in SUITES}
+    return {name: cells for name, cells in suites.items() if not math.isnan(mean(m.speedup for m in cells))}
+
+
+def headline(rows: Sequence[Row]) -> Table:
+    lines = [
+        (
+            SUITES[name].about[0].upper() + SUITES[name].about[1:],
+            sum(not math.isnan(match.speedup) for match in cells),
+            _show(mean(match.speedup for match in cells)),
+            _show(_over(min, (match.speedup for match in cells))),
+            _show(mean(match.triton.us / match.ours.us for match in cells)),
+        )
+        for name, cells in compared_suites(rows).items()
+    ]
+    return Table(
+        ("Speed-up", "Cells", "Over each cell's best peer", "Worst", "Over vLLM's Triton MoE"), lines
+    )
+
+
 def markdown(rows: Sequence[Row]) -> str:
     parts = [f"# Benchmark on {', '.join(sorted({row.device for row in rows}))}", "Means are geometric."]
-    for name, suite in SUITES.items():
-        if own := [row for row in rows if row.suite == name]:
-            tables = _SECTIONS.get(name, _against_peers)(matches(own))
-            parts += [f"## {name}: {suite.about}", *tables, *_costs(own), *_faults(own)]
+    for name, (summary, cells) in sections(rows).items():
+        faults = _faults([row for row in rows if row.suite == name])
+        parts += dict.fromkeys((f"## {name}: {SUITES[name].about}", *summary, cells.markdown(), *faults))
     return "\n\n".join(parts) + "\n"

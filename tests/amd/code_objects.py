@@ -1,10 +1,8 @@
-"""Reads the AMD code objects. `python -m tests.amd.code_objects` rewrites the table in docs/amd.md."""
+"""Reads the AMD code objects. `python -m tests.amd.code_objects` prints what each kernel uses."""
 
 import functools
 import io
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgpack
 from elftools.elf.elffile import ELFFile
@@ -14,8 +12,6 @@ from itfs.toolchain.kernels import Kernels
 
 LDS_BYTES = {"gfx942": 64 * 1024, "gfx950": 160 * 1024}  # of a CU
 CONFIGS = [config for arch in LDS_BYTES for config in configs(arch)]
-PAGE = Path(__file__).parents[2] / "docs/amd.md"
-TABLE = re.compile(r"^\| Kernel .*\n(\|.*\n)*", re.MULTILINE)
 _SIMDS, _REGISTERS, _MOST_WAVES = 4, 512, 8  # of a CU; of a SIMD's lane; of a SIMD
 
 
@@ -94,4 +90,4 @@ def _range(kernels: list[Kernel], field: str) -> str:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(TABLE.sub(table(), PAGE.read_text()))
+    print(table())

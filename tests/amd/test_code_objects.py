@@ -10,9 +10,8 @@ import itfs
 from itfs.abi import Mainloop
 from itfs.reference import cases
 from itfs.runtime import calls, devices
-from itfs.toolchain.kernels import Kernels
 from tests.amd import tools
-from tests.amd.code_objects import CONFIGS, PAGE, TABLE, binary_of, kernels_of, metadata_of, table
+from tests.amd.code_objects import CONFIGS, binary_of, kernels_of, metadata_of
 from tests.emulator import stand_in
 
 EACH_CONFIG = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: f"{config.arch}-{config.name}")
@@ -73,9 +72,3 @@ def loops(listing):
         if (branch := re.fullmatch(r"s_c?branch\w* (\d+)", text)) and int(branch[1]) >= 2**15:
             start = end + 4 * (1 + int(branch[1]) - 2**16)
             yield " ".join(text for at, text in code if start <= at <= end)
-
-
-def test_the_docs_give_each_kernels_resources():
-    if any(Kernels(config).shipped_fault() for config in CONFIGS):
-        pytest.skip("the table describes the shipped binaries, which are not fresh")
-    assert TABLE.search(PAGE.read_text())[0] == table(), "run `python -m tests.amd.code_objects`"

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from benchmarks import cells, measure, report, results, runner
+from benchmarks import cells, measure, publish, report, results, runner
 from benchmarks.contenders import ours
 from benchmarks.contenders.base import Machine
 from benchmarks.data import Cases, worst_row_error
@@ -71,6 +71,25 @@ def test_the_awkward_size_is_compared_with_round_and_with_a_line_through_its_nei
         for shape, (us, size) in figures.items()
     ]
     assert "| 33.0 | 22.0 | 24.0 | 40.0 | 1.50 | 1.10 |" in report.markdown(rows)
+
+
+def test_publishing_rewrites_only_the_figures_of_the_suites_that_ran(tmp_path):
+    (tmp_path / "docs/figures").mkdir(parents=True)
+    marked = "<!-- figures: {} -->\n{}\n<!-- end -->\n".format
+    page, readme = tmp_path / "docs/performance.md", tmp_path / "README.md"
+    page.write_text("Prose.\n" + marked("moe", "stale") + marked("gemm", "kept"))
+    readme.write_text(marked("headline", "stale"))
+    times = [("moe", "mixtral", "bf16", "itfs", 10), ("moe", "mixtral", "bf16", "vllm", 25)]
+    for shape, us in (("mixtral", 5), ("dsv3-ep", 8)):
+        times += [("modes", shape, "fp8-channel", "itfs", 10), ("modes", shape, "int4", "itfs", us)]
+    rows = [Row(suite, shape, mode, 1, "", who, "GPU", "ok", us) for suite, shape, mode, who, us in times]
+    publish.to_docs(rows, tmp_path)
+    text = page.read_text()
+    assert text.startswith("Prose.") and marked("gemm", "kept") in text
+    assert "| all | 1 of 1 | 2.50 |" in text and "| int4 | 0.50 to 0.80 |" in text
+    assert "stale" not in text + readme.read_text() and "| 1 | 2.50 | 2.50 | 2.50 |" in readme.read_text()
+    assert "mixtral,bf16,1,,,10.0,25.0,25.0,vllm,2.50" in (tmp_path / "docs/figures/moe.csv").read_text()
+    assert (tmp_path / "docs/figures/benchmark.png").exists()
 
 
 def test_aiter_compiles_before_it_is_timed_and_with_far_more_time(monkeypatch):

@@ -52,13 +52,14 @@ def test_the_table_of_modes_is_what_the_libraries_plan():
 
 
 def test_the_example_runs():
-    (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / "api.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / "api/moe.md").read_text(), re.DOTALL)
     exec(example, {})
 
 
 def test_the_signatures_are_the_real_ones():
-    found = re.findall(r"^itfs\.(\w+)\((.*?)\)", (DOCS / "api.md").read_text(), re.DOTALL | re.MULTILINE)
-    assert len(found) == 6
+    text = "".join(page.read_text() for page in DOCS.glob("api/*.md"))
+    found = re.findall(r"^itfs\.(\w+)\((.*?)\)", text, re.DOTALL | re.MULTILINE)
+    assert len(found) >= 6
     for name, parameters in found:
         documented = [word.partition("=")[0].strip() for word in parameters.replace("*,", "").split(",")]
         assert documented == list(inspect.signature(getattr(itfs, name)).parameters)
