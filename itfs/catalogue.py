@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from itfs.formats import FORMATS
+
 
 class Target(NamedTuple):
     arch: str
@@ -27,7 +29,7 @@ TARGETS = {
 # The weight types of each operation. Sizes, scales, activations and the dtypes of the other
 # tensors are run-time arguments, so one library serves a model at any token count.
 WEIGHTS = {
-    "moe": ("bf16", "fp16", "fp8", "fp8fnuz", "int8", "int4"),
+    "moe": tuple(FORMATS),
     "gemm": ("fp8", "fp8fnuz"),
     "sorting": ("",),
 }

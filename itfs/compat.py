@@ -70,7 +70,7 @@ def fused_experts(
         raise ValueError("apply_router_weight_on_input must be False: itfs weights each expert's output.")
     for name, tensor in (("w1", w1), ("w2", w2), ("topk_ids", topk_ids)):
         checks.is_tensor(name, tensor)
-    if w1.dtype in (torch.uint8, *checks.PACKED_INT4):
+    if w1.dtype in (torch.uint8, torch.int32, torch.uint32):
         raise TypeError(f"w1 must be 16-bit, FP8 or int8: vLLM's packed formats ({w1.dtype}) are not read.")
     if expert_map is not None:
         topk_ids = _local_ids(topk_ids, expert_map, global_num_experts)

@@ -1,7 +1,9 @@
 """The weight formats. Python's checks and both compilers read these rows, so this module imports no torch."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from itfs.abi import Dtype
 
@@ -30,6 +32,11 @@ class Format:
     @property
     def has_scales(self) -> bool:
         return bool(self.scale_dtypes)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether one element of a tensor holds several weights."""
+        return self.bits < 8
 
     @property
     def size_multiple(self) -> int:
@@ -61,3 +68,13 @@ FORMATS = {
         Format("int4", Dtype.INT4, 4, ("int32", "uint32"), 7, Dtype.FP8, *_SCALES),
     )
 }
+
+
+def format_of(arguments: Mapping[str, Any], weights: str = "w1") -> Format:
+    """The format of the tensor `arguments[weights]`, given the other arguments of its call."""
+    dtype = str(arguments[weights].dtype).removeprefix("torch.")
+    for row in FORMATS.values():
+        if dtype in row.stored:
+            return row
+    *others, last = dict.fromkeys(name for row in FORMATS.values() for name in row.stored)
+    raise TypeError(f"{weights} must be {', '.join(others)} or {last}, got {dtype}.")

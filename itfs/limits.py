@@ -6,8 +6,3 @@ MAX_EXPERTS = 1024  # in one call's weights
 MAX_GLOBAL_EXPERTS = 4096  # over all ranks
 MAX_SIZE = 65536  # hidden or intermediate
 BLOCK_SIZES = (32, 64, 128)  # the sides of a block of weights that share a scale
-
-
-def size_multiple(weights: str) -> int:
-    """The hidden and intermediate sizes are multiples of this, so that rows are 16-byte aligned."""
-    return {"bf16": 8, "fp16": 8, "int4": 32}.get(weights, 16)

@@ -3,8 +3,6 @@
 import dataclasses
 import os
 import re
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,9 +15,12 @@ from itfs.cli.input.json_input import InputError
 from itfs.cli.input.model_config import Layer
 from itfs.cli.input.quantization import Quantization
 from itfs.errors import Error
+from itfs.formats import FORMATS
 from itfs.modes import MODES
+from itfs.ops import checks
 from itfs.reference import cases
 from itfs.runtime import calls, devices
+from itfs.tuning.timing import ColdTimer
 
 Case = dict[str, Any]
 
@@ -51,7 +52,7 @@ def describe(device: torch.device) -> str:
 
 def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: torch.device) -> Iterator[Case]:
     """asm_moe's arguments on the first rank, for each number of tokens."""
-    element_bytes = {"bf16": 2, "fp16": 2, "int4": 0.5}.get(kind.weights, 1)
+    element_bytes = FORMATS[kind.weights].bits / 8
     needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
     _require_memory(needed, device, f"the layer's {kind} weights take", "Split it with --tp or --ep.")
     # The input and the routing start as float32.
@@ -109,9 +110,14 @@ def run_moe(case: Case) -> tuple[float, float, str]:
 def microseconds(case: Case) -> float:
     """The median time of a call. On a GPU it is a graph's, with the weights out of the cache."""
     device = case["w1"].device
-    itfs.asm_moe(**case)
-    measure = _cpu_timer(case) if device.type == "cpu" else _gpu_timer(case)
-    return statistics.median(measure() for _ in range(_TIMED_CALLS))
+    call: Callable[[], object] = partial(itfs.asm_moe, **case)
+    call()
+    if device.type != "cpu":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+        call = graph.replay
+    return ColdTimer(device, _FLUSHED_BYTES).microseconds(call, _TIMED_CALLS)
 
 
 def try_library(arch: str, name: str) -> tuple[bool, str]:
@@ -147,7 +153,7 @@ def _try_moe(weights: str, device: torch.device) -> Iterator[tuple[float, float]
 def _try_gemm(
     weights: str, n: str | None, k: str | None, device: torch.device
 ) -> Iterator[tuple[float, float]]:
-    dtype = cases.FNUZ if weights == "fp8fnuz" else cases.FP8
+    dtype = checks.stored(FORMATS[weights])[0]
     sizes: Case = {"n": int(n), "k": int(k)} if n and k else {}
     for layout in ("normal",) if sizes else cases.GEMM_LAYOUTS:
         for rows in (3, 256):
@@ -184,30 +190,3 @@ def _require_memory(needed: float, device: torch.device, subject: str, remedy: s
         memory = torch.cuda.get_device_properties(device).total_memory
     if needed > 0.8 * memory:
         raise InputError(f"{subject} {needed / 1e9:.1f} GB, and {device} has {memory / 1e9:.1f} GB. {remedy}")
-
-
-def _cpu_timer(case: Case) -> Callable[[], float]:
-    def measure() -> float:
-        start = time.perf_counter()
-        itfs.asm_moe(**case)
-        return 1e6 * (time.perf_counter() - start)
-
-    return measure
-
-
-def _gpu_timer(case: Case) -> Callable[[], float]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        itfs.asm_moe(**case)
-    other_data = torch.zeros(_FLUSHED_BYTES // 4, device=case["w1"].device)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def measure() -> float:
-        other_data.sum()  # also keeps the GPU busy while the host enqueues the rest
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return 1e3 * start.elapsed_time(end)
-
-    return measure

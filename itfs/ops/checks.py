@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from itfs.abi import Dtype
+from itfs.formats import Format
 
 ALIGNMENT = 16  # bytes: the kernels load rows as 16-byte vectors
 
@@ -14,7 +15,6 @@ HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
 FP8S = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 BYTES = (*FP8S, torch.int8)
-PACKED_INT4 = (torch.int32, torch.uint32)
 INDICES = (torch.int32, torch.int64)
 
 _CODES = {
@@ -35,9 +35,17 @@ def dtype_code(tensor: Tensor | None) -> Dtype:
     return Dtype.NONE if tensor is None else _CODES[tensor.dtype]
 
 
-def weights_name(weights: Tensor) -> str:
-    """The catalogue's name for the type of `weights`."""
-    return "int4" if weights.dtype in PACKED_INT4 else _CODES[weights.dtype].name.lower()
+def torch_dtype(code: Dtype) -> torch.dtype:
+    return next(dtype for dtype, known in _CODES.items() if known == code)
+
+
+def stored(row: Format) -> list[torch.dtype]:
+    """The dtypes that hold weights of this format, the usual one first."""
+    return [getattr(torch, name) for name in row.stored]
+
+
+def weights_per_element(row: Format) -> int:
+    return 8 * stored(row)[0].itemsize // row.bits
 
 
 def ceil_div(a: int, b: int) -> int:

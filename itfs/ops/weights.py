@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs.formats import FORMATS, Format, format_of
 from itfs.limits import BLOCK_SIZES
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
 from itfs.ops.moe.checks import checked_block_shape
 
-LARGEST: dict[torch.dtype | str, float] = {
-    torch.float8_e4m3fn: 448.0,
-    torch.float8_e4m3fnuz: 240.0,
-    torch.int8: 127.0,
-    "int4": 7.0,
+# What `quantize` takes for each format that has scales: its dtype, or its name if no dtype says enough.
+QUANTIZED: dict[str, torch.dtype | str] = {
+    name: name if row.is_packed else checks.stored(row)[0] for name, row in FORMATS.items() if row.has_scales
 }
+_ROWS = {dtype: FORMATS[name] for name, dtype in QUANTIZED.items()}
 _CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
 
 
@@ -32,17 +32,20 @@ def quantize(
     checks.is_tensor("w", w)
     checks.dtype("w", w, (*checks.FLOATS, torch.float64))
     checks.not_shuffled("w", w)
-    if not isinstance(dtype, torch.dtype | str) or dtype not in LARGEST:
-        raise ValueError(f'dtype must be torch.{checks.one_of(checks.BYTES)}, or "int4", got {dtype!r}.')
+    if not isinstance(dtype, torch.dtype | str) or dtype not in _ROWS:
+        dtypes = checks.one_of([known for known in _ROWS if isinstance(known, torch.dtype)])
+        names = checks.one_of([f'"{known}"' for known in _ROWS if isinstance(known, str)])
+        raise ValueError(f"dtype must be torch.{dtypes}, or {names}, got {dtype!r}.")
     if w.ndim < 2 or not w.shape[-1]:
         raise ValueError(f"w must be [..., rows, columns] with at least one column, got {list(w.shape)}.")
     *leading, rows, columns = w.shape
-    if dtype == "int4" and columns % 8:
-        raise ValueError(f"w must have a multiple of 8 columns for int4, got {list(w.shape)}.")
+    row = _ROWS[dtype]
+    if columns % (packing := checks.weights_per_element(row)):
+        raise ValueError(f"w must have a multiple of {packing} columns for {row.name}, got {list(w.shape)}.")
     block = (1, columns) if block_shape is None else checked_block_shape(block_shape, (1, *BLOCK_SIZES))
 
     matrices = w.unsqueeze(0).flatten(0, -3)
-    stored, width = (dtype, columns) if isinstance(dtype, torch.dtype) else (torch.int32, columns // 8)
+    stored, width = checks.stored(row)[0], columns // packing
     q = w.new_empty(len(matrices), rows, width, dtype=stored)
     grid = (ceil_div(rows, block[0]), ceil_div(columns, block[1]))
     scale = w.new_empty(len(matrices), *grid, dtype=torch.float32)
@@ -50,7 +53,7 @@ def quantize(
     for start in range(0, len(matrices), step):
         part = slice(start, start + step)
         values = matrices[part].float()
-        fitted = _block_maxima(values, block) / LARGEST[dtype]
+        fitted = _block_maxima(values, block) / _largest(row)
         scale[part] = torch.where(fitted == 0, 1.0, fitted)
         q[part] = round_to(values / spread(scale[part], block, rows, columns), dtype)
     return q.view(*leading, rows, width), scale.view(*leading, *grid)
@@ -58,10 +61,17 @@ def quantize(
 
 def round_to(values: Tensor, dtype: torch.dtype | str) -> Tensor:
     """Rounds to the nearest value of a quantised type, ties to even, saturating."""
-    values = values.clamp(-LARGEST[dtype], LARGEST[dtype])
-    if not isinstance(dtype, torch.dtype):
-        return pack_int4(values.round())
-    return (values if dtype.is_floating_point else values.round()).to(dtype)
+    row = _ROWS[dtype]
+    values = values.clamp(-_largest(row), _largest(row))
+    if row.is_packed:
+        return _PACKINGS[row.name][0](values)
+    stored = checks.stored(row)[0]
+    return (values if stored.is_floating_point else values.round()).to(stored)
+
+
+def unpacked(row: Format, weights: Tensor) -> Tensor:
+    """The values of `weights` before their scales, one in each element."""
+    return _PACKINGS[row.name][1](weights) if row.is_packed else weights
 
 
 def spread(scale: Tensor, block: Sequence[int], rows: int, columns: int) -> Tensor:
@@ -74,7 +84,7 @@ def spread(scale: Tensor, block: Sequence[int], rows: int, columns: int) -> Tens
 
 
 def pack_int4(values: Tensor) -> Tensor:
-    nibbles = values.to(torch.int8).contiguous() & 0xF
+    nibbles = values.round().to(torch.int8).contiguous() & 0xF
     return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous().view(torch.int32)
 
 
@@ -83,11 +93,14 @@ def unpack_int4(words: Tensor) -> Tensor:
     return torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(-2)
 
 
+_PACKINGS = {"int4": (pack_int4, unpack_int4)}
+
+
 @torch.no_grad()
 def from_aiter(w: Tensor) -> Tensor:
     """Returns row-major weights from AITER's shuffled ones, and from its int4 packing for int32."""
     checks.is_tensor("w", w)
-    checks.dtype("w", w, (*checks.HALVES, *checks.BYTES, *checks.PACKED_INT4))
+    row = format_of({"w": w}, "w")
     if getattr(w, "is_shuffled", None) is False:
         raise ValueError("w must be shuffled, got weights that are row-major already (is_shuffled is False).")
     if w.ndim < 2 or w.shape[-2] % 16 or w.shape[-1] * w.element_size() % 16 or not w.numel():
@@ -97,7 +110,7 @@ def from_aiter(w: Tensor) -> Tensor:
     row_bytes = w.shape[-1] * w.element_size()
     tiles = w.contiguous().view(torch.uint8).view(-1, row_bytes // 16, 16, 16)
     plain = tiles.transpose(1, 2).clone(memory_format=torch.contiguous_format).view(-1, row_bytes)
-    if w.dtype in checks.PACKED_INT4:
+    if row.is_packed:
         # AITER keeps a word's even elements in its low half, and the odd ones in its high half.
         for words in plain.view(torch.int32).split(max(1, _CHUNK_ELEMENTS // row_bytes)):
             words.copy_(pack_int4(unpack_int4(words).view(len(words), -1, 2, 4).mT.flatten(1)))
@@ -121,6 +134,11 @@ def prepare_low_latency_gemm_weights(w: Tensor, permutation_indices_cache: objec
         raise ValueError(f"w must be [a multiple of 32, a multiple of 128], got {[n, k]}.")
     tiles = w.view(torch.uint8).reshape(n // 32, 8, 4, k // 128, 128).permute(3, 0, 2, 1, 4)
     return tiles.contiguous().view(k // 128, n, 128).view(w.dtype)
+
+
+def _largest(row: Format) -> float:
+    assert row.largest is not None, "a format with scales states it"
+    return float(row.largest)
 
 
 def _block_maxima(values: Tensor, block: Sequence[int]) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs.abi import Dtype
+from itfs.formats import FORMATS
 from itfs.modes import MODES, Mode
-from itfs.ops import weights
+from itfs.ops import checks, weights
 from itfs.ops.checks import ceil_div
+from itfs.ops.weights import QUANTIZED
 
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-QUANTIZED: dict[str, torch.dtype | str] = {"fp8": FP8, "fp8fnuz": FNUZ, "int8": torch.int8, "int4": "int4"}
 GEMM_LAYOUTS = ("normal", "batched", "contiguous", "masked", "offsets")
 _CHUNK_ELEMENTS = 2**24
 
@@ -53,7 +55,8 @@ def moe_case(
     """Keyword arguments for asm_moe. `dtype` is that of the activations, with quantised weights."""
     mode = MODES[mode] if isinstance(mode, str) else mode
     draw, rows = Draw(device, seed), inter * (1 + gated)
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mode.weights, dtype)
+    row = FORMATS[mode.weights]
+    dtype = dtype if row.has_scales else checks.stored(row)[0]
     case: dict[str, Any] = {"activation": activation}
     for layer, shape in ((1, (experts, rows, hidden)), (2, (experts, hidden, inter))):
         case[f"w{layer}"], scale = _weights(draw, mode, dtype, *shape)
@@ -68,7 +71,7 @@ def moe_case(
     if mode.a16:
         case["a16"] = True
     if mode.fixed_scale:
-        step = 2.0**-4 if mode.weights == "int8" else 2.0**-5  # room for 7 standard deviations
+        step = 2.0**-4 if row.narrow_input == Dtype.INT8 else 2.0**-5  # room for 7 standard deviations
         case["per_tensor_quant_scale"] = torch.tensor([step], device=device)
     case["hidden_states"] = draw.normal(tokens, hidden).to(dtype)
     if mode.input is not None:

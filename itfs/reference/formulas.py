@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from itfs.abi import Activation
+from itfs.formats import format_of
 from itfs.ops import checks, weights
 from itfs.ops.moe.checks import activation_code, output_dtype, scale_block
 
@@ -136,8 +137,9 @@ def _dequantized(case: Case, layer: int, expert: int) -> Tensor:
     w, scale = case[f"w{layer}"], case.get(f"fc{layer}_scale")
     if scale is None:
         return w[expert].double()
-    values = weights.unpack_int4(w[expert]) if w.dtype in checks.PACKED_INT4 else w[expert]
-    block = scale_block(f"fc{layer}_scale", scale, w, case.get("block_shape"))
+    row = format_of(case)
+    values = weights.unpacked(row, w[expert])
+    block = scale_block(row, f"fc{layer}_scale", scale, w, case.get("block_shape"))
     row_blocks = checks.ceil_div(len(values), block[0]) if block[0] else 1
     return _scaled(values, scale.reshape(len(w), row_blocks, -1)[expert], block)
 
@@ -147,13 +149,12 @@ def _scaled(values: Tensor, scale: Tensor, block: tuple[int, int] = (128, 128)) 
 
 
 def _eight_bit_dtype(case: Case) -> torch.dtype:
-    dtype = case["w1"].dtype
-    return dtype if dtype in checks.BYTES else torch.float8_e4m3fn
+    return checks.torch_dtype(format_of(case).narrow_input)
 
 
 def _activation_dtype(case: Case) -> torch.dtype | None:
     """The 8-bit type that a kernel may give the activations, if there is one."""
-    return None if case.get("a16") or case["w1"].dtype in checks.HALVES else _eight_bit_dtype(case)
+    return None if case.get("a16") or not format_of(case).narrow_input else _eight_bit_dtype(case)
 
 
 def _rounded(case: Case, values: Tensor) -> Tensor:

@@ -43,7 +43,10 @@ def fetch(name: str, make: Callable[[], bytes]) -> Path:
                 logger().warning("%s is damaged or writable by others; rebuilding it", path)
             with timed(f"building {path}", logging.INFO):
                 content = make()
-                write_atomically(path, content + hashlib.sha256(content).digest())
+                try:
+                    write_atomically(path, content + hashlib.sha256(content).digest())
+                except OSError as error:
+                    raise Error(f"can't write {path}: {error.strerror}") from None
     return path
 
 
@@ -66,14 +69,13 @@ def clear() -> int:
     return sum(finished for _, finished in files)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """Replaces the file in one step, so that a reader never sees half of it. Raises OSError."""
     temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
     try:
-        with open(temporary, "xb", opener=functools.partial(os.open, mode=0o644)) as file:
+        with open(temporary, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.write(content)
         os.replace(temporary, path)
-    except OSError as error:
-        raise Error(f"can't write {path}: {error.strerror}") from None
     finally:
         with suppress(OSError):
             temporary.unlink()

@@ -3,14 +3,13 @@
 A driver reports a wrong architecture only on the GPU, and wrong parameters often not at all.
 """
 
+import io
 import re
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from itfs.catalogue import TARGETS
-
-_ELF_CUDA, _ELF_AMDGPU = 190, 224
 
 
 @dataclass(frozen=True)
@@ -33,31 +32,32 @@ def read(binary: bytes) -> Contents:
     if binary.startswith((b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")):
         raise ValueError("is an offload bundle; compile it with --no-gpu-bundle-output")
     try:
-        if not binary.startswith(b"\x7fELF"):
-            return _ptx(binary.decode())
-        (machine,) = struct.unpack_from("<H", binary, 18)
-        return {_ELF_CUDA: _cubin, _ELF_AMDGPU: _hsaco}[machine](binary, dict(_sections(binary)))
+        return _elf(binary) if binary.startswith(b"\x7fELF") else _ptx(binary.decode())
     except (struct.error, LookupError, ValueError):
         raise ValueError("is not a whole cubin, PTX or HSACO") from None
 
 
-def _sections(elf: bytes) -> Iterator[tuple[str, bytes]]:
-    programs, table, _, _, program_size, program_count, size, count, names = struct.unpack_from(
-        "<QQI6H", elf, 32
-    )
-    if max(programs + program_size * program_count, table + size * count) > len(elf):
-        raise ValueError("truncated")
-    headers = [struct.unpack_from("<I20xQQ", elf, table + index * size) for index in range(count)]
-    for name, offset, length in headers:
-        start = headers[names][1] + name
-        yield elf[start : elf.index(0, start)].decode(), elf[offset : offset + length]
+def _elf(binary: bytes) -> Contents:
+    from elftools.common.exceptions import ELFError  # only a user's kernel needs this package
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        elf = ELFFile(io.BytesIO(binary))
+        if any(
+            elf[f"e_{t}off"] + elf[f"e_{t}entsize"] * elf[f"e_{t}num"] > len(binary) for t in ("ph", "sh")
+        ):
+            raise ValueError("a table of headers is cut short")
+        return {"EM_CUDA": _cubin, "EM_AMDGPU": _hsaco}[elf["e_machine"]](elf)
+    except (ELFError, OverflowError, TypeError) as error:
+        raise ValueError(error) from None
 
 
-def _cubin(elf: bytes, sections: dict[str, bytes]) -> Contents:
-    abi_version, flags = elf[8], elf[48:52]
+def _cubin(elf: Any) -> Contents:
+    sections = {section.name: section for section in elf.iter_sections()}
     names = [name.removeprefix(".nv.constant0.") for name in sections if name.startswith(".nv.constant0.")]
-    kernels = {name: _cubin_parameters(sections[f".nv.info.{name}"]) for name in names}
-    return Contents(f"sm_{flags[0] if abi_version < 8 else flags[1]}", kernels)
+    kernels = {name: _cubin_parameters(sections[f".nv.info.{name}"].data()) for name in names}
+    flags = elf["e_flags"] if elf["e_ident"]["EI_ABIVERSION"] < 8 else elf["e_flags"] >> 8
+    return Contents(f"sm_{flags & 0xFF}", kernels)
 
 
 def _cubin_parameters(info: bytes) -> list[int]:
@@ -73,18 +73,19 @@ def _cubin_parameters(info: bytes) -> list[int]:
     return [sizes[ordinal] for ordinal in sorted(sizes)]
 
 
-def _hsaco(elf: bytes, sections: dict[str, bytes]) -> Contents:
-    """The note is MessagePack with sorted keys, so a kernel's .args come before its .symbol."""
-    note = sections[".note"]
-    kernels = {}
-    for fields, name in re.findall(rb"(.*?)\xa7\.symbol(?:\xd9.|\xda..|.)([\w$.]+?)\.kd", note, re.DOTALL):
-        found = re.findall(
-            rb"\xa5\.size(?:\xcd(..)|\xcc?(.)).*?\xab\.value_kind.(hidden)?", fields, re.DOTALL
-        )
-        kernels[name.decode()] = [
-            int.from_bytes(two or one, "big") for two, one, hidden in found if not hidden
+def _hsaco(elf: Any) -> Contents:
+    import msgpack
+
+    notes = (note for section in elf.iter_sections("SHT_NOTE") for note in section.iter_notes())
+    parts = [msgpack.unpackb(note["n_descdata"]) for note in notes if note["n_name"] == "AMDGPU"]
+    kernels = {
+        kernel[".symbol"].removesuffix(".kd"): [
+            arg[".size"] for arg in kernel.get(".args", ()) if not arg[".value_kind"].startswith("hidden")
         ]
-    return Contents(re.findall(rb"amdhsa--(gfx[0-9a-z-]+)", note)[0].decode(), kernels)
+        for part in parts  # a note for each object file that was linked
+        for kernel in part["amdhsa.kernels"]
+    }
+    return Contents(re.findall(r"amdhsa--(gfx[0-9a-z-]+)", parts[0]["amdhsa.target"])[0], kernels)
 
 
 def _ptx(text: str) -> Contents:

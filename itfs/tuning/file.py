@@ -1,13 +1,12 @@
 """The tuning file: versioned JSON that holds the winning tactics, by GPU and kernel build."""
 
 import json
-import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from itfs.catalogue import TARGETS, WEIGHTS, Config
+from itfs.toolchain.cache import write_atomically
 
 VERSION = 1
 
@@ -45,14 +44,9 @@ def read(path: Path) -> dict[Key, Entry]:
 
 
 def write(path: Path, entries: Mapping[Key, Entry]) -> None:
-    """Replaces the file in one step, so that a reader never sees half of it."""
     rows = [key._asdict() | entries[key]._asdict() for key in sorted(entries)]
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_text(json.dumps({"version": VERSION, "entries": rows}, indent=1) + "\n")
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    text = json.dumps({"version": VERSION, "entries": rows}, indent=1) + "\n"
+    write_atomically(path, text.encode(), mode=0o666)  # the umask says who else may write it
 
 
 def _parse(row: dict) -> tuple[Key, Entry]:

@@ -4,10 +4,8 @@ A warm-up call often has zeros for inputs and one expert for routing, which woul
 wrong tactic nor time a right one.
 """
 
-import statistics
-import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,13 +20,14 @@ from itfs.ops.sorting.checks import BUFFERS
 from itfs.reference import cases
 from itfs.runtime import calls
 from itfs.runtime.problem import Choice, Problem
+from itfs.tuning.timing import ColdTimer
 
 _L2_FLUSH_BYTES = 256 << 20  # more than any cache, and long enough to read that the host stays ahead
 
 
 class Trial:
     def __init__(self, problem: Problem) -> None:
-        self._device, self._is_moe = problem.device, problem.op == "moe"
+        self._timer, self._is_moe = ColdTimer(problem.device, _L2_FLUSH_BYTES), problem.op == "moe"
         self._run: Callable[..., Tensor]
         if self._is_moe:
             self._run, self._case = moe.asm_moe, _moe_case(problem)
@@ -61,37 +60,13 @@ class Trial:
 
     def microseconds(self, choice: Choice, repeats: int) -> float:
         """The median time of a call; on a GPU, with a cold L2."""
-        measure = self._cpu_times if self._device.type == "cpu" else self._gpu_times
         with calls.forced(*choice):
             self._run(**self._case)
-            return statistics.median(measure(repeats))
+            return self._timer.microseconds(partial(self._run, **self._case), repeats)
 
     @cached_property
     def _bound_at_these_sizes(self) -> float:
         return reference.moe_bound(self._case, self._want)
-
-    @cached_property
-    def _flush(self) -> Tensor:
-        return torch.zeros(_L2_FLUSH_BYTES // 4, dtype=torch.float32, device=self._device)
-
-    def _gpu_times(self, repeats: int) -> list[float]:
-        stream = torch.cuda.current_stream(self._device)
-        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-        for start, end in pairs:
-            self._flush.sum()  # a read: the dirty lines of a write would slow the call that follows
-            start.record(stream)
-            self._run(**self._case)
-            end.record(stream)
-        stream.synchronize()
-        return [1e3 * start.elapsed_time(end) for start, end in pairs]
-
-    def _cpu_times(self, repeats: int) -> list[float]:
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            self._run(**self._case)
-            times.append(1e6 * (time.perf_counter() - start))
-        return times
 
 
 def _moe_case(problem: Problem) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from itfs import reference
 from itfs.modes import MODES, Mode
 from itfs.ops import weights
 from itfs.ops.checks import ceil_div
+from itfs.ops.weights import QUANTIZED
 from itfs.reference import cases
-from itfs.reference.cases import QUANTIZED, Draw
+from itfs.reference.cases import Draw
 
 Case = dict[str, Any]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from itfs.cli.input.json_input import Fields, InputError, read_document
 from itfs.cli.input.quantization import Quantization, stated_quantizations
-from itfs.limits import MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, MAX_TOPK, size_multiple
+from itfs.formats import FORMATS
+from itfs.limits import MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, MAX_TOPK
 
 _EXPERTS_KEYS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOPK_KEYS = ("num_experts_per_tok", "moe_k", "moe_topk")
@@ -64,7 +65,7 @@ def read(model: str, tp: int = 1, ep: int = 1, more_modes: Sequence[str] = ()) -
         raise config.error(f"{config.word('model_type')} is not supported: {reason}", "model_type")
     stated = stated_quantizations(config, outer, required=not more_modes)
     quantizations = tuple(dict.fromkeys([*stated, *map(Quantization, more_modes)]))
-    multiple = max(size_multiple(quantization.weights) for quantization in quantizations)
+    multiple = max(FORMATS[quantization.weights].size_multiple for quantization in quantizations)
 
     experts_key, experts = _count(config, _EXPERTS_KEYS, MAX_GLOBAL_EXPERTS)
     if experts < ep:

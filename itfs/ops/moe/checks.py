@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from itfs.abi import Activation, Dtype
-from itfs.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE, size_multiple
+from itfs.formats import Format, ScaleShape, format_of
+from itfs.limits import BLOCK_SIZES, MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_SIZE
 from itfs.ops import checks, routing
 from itfs.ops.checks import ceil_div
 from itfs.runtime.problem import Problem
@@ -24,19 +25,21 @@ def moe_problem(arguments: Arguments) -> Problem:
     """`arguments` are asm_moe's by name; optional ones may be left out."""
     tensors = dict.fromkeys(REQUIRED) | {k: v for k, v in arguments.items() if k not in OPTIONS}
     device = checks.same_device(tensors, REQUIRED)
-    sizes = _weight_sizes(arguments["hidden_states"], arguments["w1"], arguments["w2"])
+    checks.rank("hidden_states", arguments["hidden_states"], "tokens", "hidden")
+    row = format_of(arguments)
+    sizes = _weight_sizes(row, arguments["hidden_states"], arguments["w1"], arguments["w2"])
     sizes |= _routing_sizes(arguments, sizes["experts"])
-    sizes |= _input_sizes(arguments)
+    sizes |= _input_sizes(row, arguments)
     sizes |= output_sizes(arguments)
-    sizes |= _scale_sizes(arguments)
-    sizes |= _smooth_and_bias_sizes(arguments)
+    sizes |= _scale_sizes(row, arguments)
+    sizes |= _smooth_and_bias_sizes(row, arguments)
     sizes["activation"] = activation_code(arguments.get("activation", "silu"))
     for name in ("a16", "batch_invariant"):
         sizes[name] = checks.flag(name, arguments.get(name, False))
-    _check_fixed_scale(arguments)
+    _check_fixed_scale(row, arguments)
     if arguments["hidden_states"].dtype in checks.HALVES:
         arguments = {**arguments, "a8_scale": None}  # only scratch, which the kernels don't need
-    return Problem("moe", checks.weights_name(arguments["w1"]), device, arguments, sizes)
+    return Problem("moe", row.name, device, arguments, sizes)
 
 
 def activation_code(activation: object) -> Activation:
@@ -67,8 +70,8 @@ def output_sizes(arguments: Arguments) -> dict[str, int]:
     return {"output_dtype": checks.dtype_code(output), "output_stride": stride}
 
 
-def columns(weights: Tensor) -> int:
-    return weights.shape[-1] * (8 if weights.dtype in checks.PACKED_INT4 else 1)
+def columns(row: Format, weights: Tensor) -> int:
+    return weights.shape[-1] * checks.weights_per_element(row)
 
 
 def checked_block_shape(block_shape: Any, rows: tuple[int, ...] = BLOCK_SIZES) -> tuple[int, int]:
@@ -82,19 +85,19 @@ def checked_block_shape(block_shape: Any, rows: tuple[int, ...] = BLOCK_SIZES) -
     return int(block_shape[0]), int(block_shape[1])
 
 
-def scale_block(name: str, scale: Tensor, weights: Tensor, block_shape: Any) -> tuple[int, int]:
+def scale_block(row: Format, name: str, scale: Tensor, weights: Tensor, block_shape: Any) -> tuple[int, int]:
     """How many rows and columns of `weights` share one scale; 0 is all of them."""
     experts, rows, _ = weights.shape
     block = (128, 128) if block_shape is None else checked_block_shape(block_shape)
-    grid = [experts, ceil_div(rows, block[0]), ceil_div(columns(weights), block[1])]
+    grid = [experts, ceil_div(rows, block[0]), ceil_div(columns(row, weights), block[1])]
     got = list(scale.shape)
     if block_shape is not None:
         flat = ([experts, grid[1] * grid[2]], [experts * grid[1] * grid[2]])
         checks.shape(name, scale, grid, *flat, why=f" for block_shape={block}")
         return block
-    if got in ([experts], [experts, 1], [experts, 1, 1]):
+    if ScaleShape.TENSOR in row.scale_shapes and got in ([experts], [experts, 1], [experts, 1, 1]):
         return 0, 0
-    if got in ([experts, rows], [experts, rows, 1]):
+    if ScaleShape.CHANNEL in row.scale_shapes and got in ([experts, rows], [experts, rows, 1]):
         return 1, 0
     if got != grid:
         raise ValueError(
@@ -104,20 +107,18 @@ def scale_block(name: str, scale: Tensor, weights: Tensor, block_shape: Any) -> 
     return block
 
 
-def _weight_sizes(hidden_states: Tensor, w1: Tensor, w2: Tensor) -> dict[str, int]:
-    checks.rank("hidden_states", hidden_states, "tokens", "hidden")
-    checks.dtype("w1", w1, (*checks.HALVES, *checks.BYTES, *checks.PACKED_INT4))
-    int4 = w1.dtype in checks.PACKED_INT4
-    checks.dtype("w2", w2, checks.PACKED_INT4 if int4 else [w1.dtype], " as w1 is")
+def _weight_sizes(row: Format, hidden_states: Tensor, w1: Tensor, w2: Tensor) -> dict[str, int]:
+    checks.dtype("w2", w2, checks.stored(row), " as w1 is")
     checks.rank("w1", w1, "experts", "2 * inter or inter", "hidden")
     checks.rank("w2", w2, "experts", "hidden", "inter")
-    experts, hidden, inter = w1.shape[0], hidden_states.shape[1], columns(w2)
-    multiple = size_multiple(checks.weights_name(w1))
+    experts, hidden, inter = w1.shape[0], hidden_states.shape[1], columns(row, w2)
+    multiple = row.size_multiple
     checks.size("The number of experts (first axis of w1)", experts, 1, MAX_EXPERTS)
     checks.size("The hidden size (last axis of hidden_states)", hidden, multiple, MAX_SIZE, multiple)
-    if columns(w1) != hidden:
+    if columns(row, w1) != hidden:
+        width = hidden // checks.weights_per_element(row)
         raise ValueError(
-            f"w1 must be [experts, 2 * inter or inter, {hidden // 8 if int4 else hidden}] to match "
+            f"w1 must be [experts, 2 * inter or inter, {width}] to match "
             f"hidden_states, got {list(w1.shape)}. If hidden is its middle axis, pass w1.mT.contiguous()."
         )
     if w2.shape[:2] != (experts, hidden):
@@ -147,10 +148,10 @@ def _routing_sizes(arguments: Arguments, experts: int) -> dict[str, int]:
     return sizes
 
 
-def _input_sizes(arguments: Arguments) -> dict[str, int]:
+def _input_sizes(row: Format, arguments: Arguments) -> dict[str, int]:
     x, w1 = arguments["hidden_states"], arguments["w1"]
     a8, scale = arguments.get("a8"), arguments.get("a8_scale")
-    if w1.dtype in checks.HALVES:
+    if not row.has_scales:
         checks.dtype("hidden_states", x, [w1.dtype], " as w1 is")
     checks.dtype("hidden_states", x, (*checks.HALVES, *checks.BYTES))
     tokens, hidden = x.shape
@@ -178,9 +179,9 @@ def _check_scratch(name: str, scratch: Tensor | None, dtypes: tuple[torch.dtype,
         checks.at_least(name, scratch, count)
 
 
-def _scale_sizes(arguments: Arguments) -> dict[str, int]:
+def _scale_sizes(row: Format, arguments: Arguments) -> dict[str, int]:
     w1, block_shape = arguments["w1"], arguments.get("block_shape")
-    if w1.dtype in checks.HALVES:
+    if not row.has_scales:
         for name in ("fc1_scale", "fc2_scale", "block_shape"):
             if arguments.get(name) is not None:
                 raise ValueError(f"{name} must be None with {w1.dtype} weights, which have no scales.")
@@ -189,18 +190,18 @@ def _scale_sizes(arguments: Arguments) -> dict[str, int]:
     for layer, weights in (("fc1", w1), ("fc2", arguments["w2"])):
         name = f"{layer}_scale"
         if (scale := arguments.get(name)) is None:
-            raise ValueError(f"{name} must be given with {checks.weights_name(w1)} weights, got None.")
-        checks.dtype(name, scale, (torch.float32, torch.bfloat16))
-        block = scale_block(name, scale, weights, block_shape)
+            raise ValueError(f"{name} must be given with {row.name} weights, got None.")
+        checks.dtype(name, scale, [checks.torch_dtype(code) for code in row.scale_dtypes])
+        block = scale_block(row, name, scale, weights, block_shape)
         checks.dense(name, scale)
         sizes[f"{layer}_block_rows"], sizes[f"{layer}_block_columns"] = block
         sizes[f"{name}_dtype"] = checks.dtype_code(scale)
     return sizes
 
 
-def _smooth_and_bias_sizes(arguments: Arguments) -> dict[str, int]:
+def _smooth_and_bias_sizes(row: Format, arguments: Arguments) -> dict[str, int]:
     w1, w2 = arguments["w1"], arguments["w2"]
-    experts, hidden, inter = w1.shape[0], columns(w1), columns(w2)
+    experts, hidden, inter = w1.shape[0], columns(row, w1), columns(row, w2)
     bias_dtypes = (torch.float32, output_dtype(arguments["hidden_states"], arguments.get("output")))
     sizes: dict[str, int] = {}
     for name, dtypes, shapes in (
@@ -217,13 +218,13 @@ def _smooth_and_bias_sizes(arguments: Arguments) -> dict[str, int]:
     return sizes
 
 
-def _check_fixed_scale(arguments: Arguments) -> None:
+def _check_fixed_scale(row: Format, arguments: Arguments) -> None:
     name = "per_tensor_quant_scale"
     if (scale := arguments.get(name)) is None:
         return
     for conflict, cause in (
         (arguments.get("a16"), "a16=True"),
-        (arguments["w1"].dtype in checks.HALVES, "16-bit weights"),
+        (not row.has_scales, "16-bit weights"),
         (arguments["hidden_states"].dtype in checks.BYTES, "hidden_states that is already 8-bit"),
     ):
         if conflict:
