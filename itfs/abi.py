@@ -6,6 +6,7 @@ Each call's struct starts with its own size and grows only at its end, where zer
 
 import enum
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -53,7 +54,7 @@ class Status(enum.IntEnum):
     DRIVER_ERROR = 2
 
 
-_PACK_CODES = {"const void*": "P", "void*": "P", "int64_t": "q", "int32_t": "i"}
+_PACK_CODES = {"const void*": "P", "void*": "P", "int64_t": "q", "int32_t": "i", "float": "f"}
 
 
 class Field(NamedTuple):
@@ -62,13 +63,32 @@ class Field(NamedTuple):
     note: str = ""
 
 
+def _codes(fields: Iterable[Field]) -> str:
+    return "".join(_PACK_CODES[f.ctype] for f in fields)
+
+
 @dataclass(frozen=True)
 class Struct:
-    """`addresses` change with every call; `sizes` are packed once for each kind of call."""
+    """`addresses` change with every call, and `sizes` are packed once for each kind of call.
+
+    New fields, of any type, go at the end of `later`. The first must be 8 bytes wide, so that it does not
+    fall in the padding at the end of the older struct, where an older library would not see it.
+    """
 
     name: str
     addresses: tuple[Field, ...]
     sizes: tuple[Field, ...]
+    later: tuple[Field, ...] = ()
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        size = Field("int64_t", "struct_size", f"sizeof({self.name})")
+        return (size, *self.addresses, *self.sizes, *self.later)
+
+    @property
+    def layout(self) -> list[tuple[str, str]]:
+        """Each field's type and name."""
+        return [(f.ctype, f.name) for f in self.fields]
 
     @cached_property
     def size(self) -> int:
@@ -77,22 +97,25 @@ class Struct:
     @cached_property
     def address_packer(self) -> struct.Struct:
         """Packs the struct's size, then the addresses in their order."""
-        return struct.Struct("q" + "".join(_PACK_CODES[f.ctype] for f in self.addresses))
+        return struct.Struct("q" + _codes(self.addresses))
 
     @cached_property
     def _size_packer(self) -> struct.Struct:
-        return struct.Struct("".join(_PACK_CODES[f.ctype] for f in self.sizes) + "0q")
+        return struct.Struct(_codes(self.sizes + self.later) + "0q")
 
-    def pack_sizes(self, **values: int) -> bytes:
-        """Packs the rest of the struct; a field that is not named is zero."""
-        packed = self._size_packer.pack(*(values.pop(f.name, 0) for f in self.sizes))
+    def pack_sizes(self, **values: float) -> bytes:
+        """Packs the rest of the struct, `sizes` and `later`; a field that is not named is zero."""
+        packed = self._size_packer.pack(*(values.pop(f.name, 0) for f in self.sizes + self.later))
         if values:
             raise TypeError(f"{self.name} has no field {', '.join(values)}")
         return packed
 
+    def offset_of(self, name: str) -> int:
+        index = [f.name for f in self.fields].index(name)
+        return struct.calcsize(_codes(self.fields[:index]) + "0" + _codes([self.fields[index]]))
+
     def declaration(self) -> str:
-        fields = (Field("int64_t", "struct_size", f"sizeof({self.name})"), *self.addresses, *self.sizes)
-        lines = [f"  {f.ctype} {f.name};" + (f" /* {f.note} */" if f.note else "") for f in fields]
+        lines = [f"  {f.ctype} {f.name};" + (f" /* {f.note} */" if f.note else "") for f in self.fields]
         return "\n".join([f"typedef struct {self.name} {{", *lines, f"}} {self.name};"])
 
 

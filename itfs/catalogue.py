@@ -50,11 +50,9 @@ class Config:
         return "_".join(filter(None, (self.op, self.weights, sizes)))
 
     @property
-    def defines(self) -> dict[str, int | str]:
+    def defines(self) -> dict[str, int]:
         """The macros that the kernels and the launcher are both compiled with."""
-        defines: dict[str, int | str] = {}
-        if self.weights:
-            defines["ITFS_WEIGHTS"] = f"k{self.weights.capitalize()}"
+        defines = FORMATS[self.weights].defines if self.weights else {}
         if self.fixed_n_k:
             defines["ITFS_FIXED_N"], defines["ITFS_FIXED_K"] = self.fixed_n_k
         return defines

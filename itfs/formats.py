@@ -44,14 +44,13 @@ class Format:
         return 128 // self.bits
 
     @property
-    def defines(self) -> dict[str, int | str]:
+    def defines(self) -> dict[str, int]:
         """The macros from which kernels/formats/format.h makes `kFormat`."""
         return {
             "ITFS_FORMAT": self.dtype.value,
             "ITFS_FORMAT_BITS": self.bits,
             "ITFS_FORMAT_NARROW_INPUT": self.narrow_input.value,
             "ITFS_FORMAT_SCALE_DTYPES": sum(1 << dtype for dtype in self.scale_dtypes),
-            "ITFS_FORMAT_SCALE_SHAPES": self.scale_shapes.value,
         }
 
 

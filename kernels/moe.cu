@@ -1,48 +1,57 @@
-// The kernels of a MoE layer, for the weight type ITFS_WEIGHTS.
-#include "combine.h"
-#include "prepare.h"
-#include "staged.h"
-#include "stream.h"
-#ifdef ITFS_HOPPER
-#include "bulk.h"
-#include "sort_rows.h"
-#include "tile.h"
+// The kernels of a MoE layer, for one weight format. A kernel that the format has no use for is left out,
+// so a plan that asked for it would fail and not launch an empty one.
+#include "staged/kernel.h"
+#include "steps/combine.h"
+#include "steps/prepare.h"
+#include "stream/kernel.h"
+#if ITFS_HOPPER
+#include "bulk/kernel.h"
+#include "steps/sort_rows.h"
+#include "tile/kernel.h"
 #endif
 
 using namespace itfs;
 
-ITFS_KERNEL(itfs_prepare, Prepare, kPrepareThreads, 3) { prepare(p); }
-ITFS_KERNEL(itfs_combine, Combine, kCombineThreads, 4) { combine<false>(p); }
+ITFS_KERNEL(itfs_prepare, PrepareParams, kPrepareThreads, 3) { prepare(p); }
+ITFS_KERNEL(itfs_combine, CombineParams, kCombineThreads, 4) { combine<false>(p); }
 
-ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, kUsual)
+ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kDefault)
+ITFS_KERNEL(itfs_staged, StagedParams, kStagedThreads, 2) { staged<kWidened>(p); }
+
+#if ITFS_FORMAT_SCALE_DTYPES
 ITFS_STREAM_KERNEL(itfs_stream_up_blocks, kUp, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, kFine)
-ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, kUsual)
-ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kUsual)
 ITFS_STREAM_KERNEL(itfs_stream_down_blocks, kDown, 16, kBlocks)
-ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
 ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, kFine)
-ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kUsual)
+ITFS_KERNEL(itfs_staged_fine, StagedParams, kStagedThreads, 2) { staged<kWidenedFine>(p); }
+#endif
 
-#ifdef ITFS_HOPPER
+#if ITFS_FORMAT_BITS == 4
+ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
+#endif
+
+#if ITFS_STAGES_BYTES
+ITFS_KERNEL(itfs_staged_bytes, StagedParams, kStagedThreads, 2) { staged<kBytes>(p); }
+#endif
+
+#if ITFS_HOPPER
 ITFS_BULK_KERNEL(itfs_stream_bulk_up_1, kUp, SlotSegments)
 ITFS_BULK_KERNEL(itfs_stream_bulk_up, kUp, ExpertSegments)
 ITFS_BULK_KERNEL(itfs_stream_bulk_down, kDown, ExpertSegments)
 ITFS_BULK_KERNEL(itfs_stream_bulk_by_token, kDownByToken, SlotSegments)
+
+#if ITFS_HAS_TILE
+ITFS_KERNEL(itfs_sort_rows, PrepareParams, kPrepareThreads, 2) { sort_rows(p); }
+ITFS_KERNEL(itfs_tile_layer, TileLayerParams, kTileThreads, 1) { tile_layer(p); }
+#if ITFS_FORMAT_NARROW_INPUT
+ITFS_KERNEL(itfs_combine_bytes, CombineParams, kCombineThreads / 2, 6) { combine<true>(p); }
 #endif
-
-ITFS_KERNEL(itfs_staged, Staged, kStagedThreads, 2) { staged<kWidened>(p); }
-ITFS_KERNEL(itfs_staged_fine, Staged, kStagedThreads, 2) { staged<kWidenedFine>(p); }
-
-#ifdef ITFS_HOPPER
-ITFS_KERNEL(itfs_sort_rows, Prepare, kPrepareThreads, 2) { sort_rows(p); }
-ITFS_TILE_KERNEL(itfs_tile_layer, TiledLayer, tile_layer)
-ITFS_KERNEL(itfs_combine_bytes, Combine, kCombineThreads / 2, 6) { combine<true>(p); }
-#else
-// On Hopper the tile kernel multiplies 8-bit operands.
-ITFS_KERNEL(itfs_staged_bytes, Staged, kStagedThreads, 2) { staged<kBytes>(p); }
+#endif
 #endif

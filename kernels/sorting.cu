@@ -1,7 +1,7 @@
 // moe_sorting: a stable counting sort, in one launch and with no scratch memory. Every block counts
 // all the ids itself, and then places its own share of the pairs.
-#include "routing.h"
-#include "sorting_params.h"
+#include "routing/ids.h"
+#include "routing/sorting_params.h"
 
 namespace itfs {
 
@@ -30,7 +30,7 @@ ITFS_DEVICE void count_pairs(const Routing& routing, int share_start, SortingSha
 }
 
 // One warp turns the counts into places.
-ITFS_DEVICE void lay_out(const Sorting& p, SortingShared& shared) {
+ITFS_DEVICE void lay_out(const SortingParams& p, SortingShared& shared) {
   const Routing& routing = p.routing;
   int entries = 0, locals = 0;
   for (int first = 0; first < routing.global_experts; first += kLanes) {
@@ -49,7 +49,7 @@ ITFS_DEVICE void lay_out(const Sorting& p, SortingShared& shared) {
 }
 
 // One warp places the pairs from `first` to `end`, in their order.
-ITFS_DEVICE void place_pairs(const Sorting& p, int first, int end, SortingShared& shared) {
+ITFS_DEVICE void place_pairs(const SortingParams& p, int first, int end, SortingShared& shared) {
   const Routing& routing = p.routing;
   for (; first < end; first += kLanes) {
     const int pair = lesser(first + lane_index(), end - 1), expert = expert_of_pair(routing, pair);
@@ -72,7 +72,7 @@ ITFS_DEVICE void place_pairs(const Sorting& p, int first, int end, SortingShared
 }
 
 // Writes all that is not a pair: the padding, each block's expert, and the counts.
-ITFS_DEVICE void fill_rest(const Sorting& p, const SortingShared& shared) {
+ITFS_DEVICE void fill_rest(const SortingParams& p, const SortingShared& shared) {
   constexpr int kWarps = kSortingThreads / kLanes;
   const Routing& routing = p.routing;
   const auto blocks_before = [&](int expert) {
@@ -100,7 +100,7 @@ ITFS_DEVICE void fill_rest(const Sorting& p, const SortingShared& shared) {
   if (thread < p.count_of_counts) p.counts[thread] = thread ? routing.tokens : used * p.block_size;
 }
 
-ITFS_DEVICE void sort(const Sorting& p) {
+ITFS_DEVICE void sort(const SortingParams& p) {
   ITFS_BLOCK_SHARED SortingShared shared;
   const int pairs = p.routing.tokens * p.routing.topk, share = ceil_div(pairs, grid_x());
   const int first = block_x() * share;
@@ -118,4 +118,4 @@ ITFS_DEVICE void sort(const Sorting& p) {
 
 }  // namespace itfs
 
-ITFS_KERNEL(itfs_sorting_kernel, itfs::Sorting, itfs::kSortingThreads, 1) { itfs::sort(p); }
+ITFS_KERNEL(itfs_sorting_kernel, itfs::SortingParams, itfs::kSortingThreads, 1) { itfs::sort(p); }

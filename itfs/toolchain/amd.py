@@ -71,6 +71,7 @@ class Clang:
         command = [
             *(self._program, "-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"),
             *(f"--offload-arch={arch}", "-nogpulib", "-nogpuinc", *FLAGS, *flags),
+            f"-I{Path(source).parent}",
             "-cuid=itfs",  # the default is a hash of the folder's path, which would change the bytes
             *("-Rpass-analysis=kernel-resource-usage", "-fno-caret-diagnostics", source),
         ]

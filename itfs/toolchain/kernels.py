@@ -12,7 +12,7 @@ from itfs import settings
 from itfs.catalogue import Config
 from itfs.log import logger, timed
 from itfs.toolchain import cache, sources, tools
-from itfs.toolchain.targets import flags_of, target_of, vendor_of
+from itfs.toolchain.targets import flags_of, switches_of, target_of, vendor_of
 
 SHIPPED_FOLDERS = {"cuda": "cubins", "hip": "hsa"}
 
@@ -32,9 +32,12 @@ class Kernels:
         self.config = config
         self.vendor = vendor_of(config.arch)
         self.source = f"kernels/{config.op}.cu"
-        self.files = sources.snapshot(self.source)
-        self.flags = [*flags_of(config.defines), *settings.kernel_flags()]
-        self.source_hash = sources.digest(self.files, config.arch, self.vendor.FLAGS, self.flags)
+        switches = switches_of(config.arch)
+        self.files = sources.snapshot(self.source, switches=switches)
+        self.flags = [*flags_of(switches | config.defines), *settings.kernel_flags()]
+        self.source_hash = sources.code_digest(
+            self.files, switches, config.arch, self.vendor.FLAGS, self.flags
+        )
 
     @cached_property
     def shipped_path(self) -> Path:

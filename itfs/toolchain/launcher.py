@@ -4,13 +4,13 @@ import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from itfs import settings
+from itfs import abi, settings
 from itfs.catalogue import WEIGHTS, Config
 from itfs.errors import Error
 from itfs.toolchain import cache, render, sources
 from itfs.toolchain.kernels import Binary, Kernels
 from itfs.toolchain.link import Linker
-from itfs.toolchain.targets import flags_of, target_of
+from itfs.toolchain.targets import flags_of, switches_of, target_of
 
 _EMBED_TEMPLATE = "templates/binary.h.jinja"
 _ID_TEMPLATE = "templates/build_id.h.jinja"
@@ -28,15 +28,23 @@ class Launcher:
         flags: Sequence[str] = (),
         binary: Binary | None = None,
     ) -> None:
-        target = target_of(arch)
-        flags = [*flags, *(flag for flag in settings.kernel_flags() if flag.startswith("-D"))]
+        target, switches = target_of(arch), switches_of(arch)
+        flags = [
+            *flags_of(switches),
+            *flags,
+            *(flag for flag in settings.kernel_flags() if flag.startswith("-D")),
+        ]
         self.name, self.arch, self._template, self._binary = name, arch, template, binary
-        self._files = sources.snapshot(template, render.HEADER_TEMPLATE, _EMBED_TEMPLATE, _ID_TEMPLATE)
+        self._files = sources.snapshot(
+            template, render.HEADER_TEMPLATE, _EMBED_TEMPLATE, _ID_TEMPLATE, switches=switches
+        )
         self._values = {**values, **render.header_values(), "target": target}
         self._linker = Linker()
         self._command = self._linker.command(target, "launcher.cpp", flags)
         # The id leaves the compilers out, so that tactics tuned on one machine fit a bundle from another.
-        self.build_id = sources.digest(self._files, self._values, flags, binary and binary.source_hash)[:16]
+        structs = [struct.layout for struct in abi.STRUCTS.values()]
+        settled = values, arch, structs, self._values["enums"], flags, binary and binary.source_hash
+        self.build_id = sources.code_digest(self._files, switches, *settled)[:16]
         compiler = self._command, self._linker.identity(), platform.machine()
         self.key = sources.digest({}, self.build_id, binary and binary.key, compiler)
 

@@ -99,4 +99,6 @@ class Nvcc:
         kind = suffix(arch)
         command = [self._program, f"-{kind}", f"-arch={arch}", "--expt-relaxed-constexpr", *FLAGS, *flags]
         # nvcc hands its temporary files' names to a shell; a relative folder keeps odd paths out of it.
-        return tools.produce([*command, source], folder, f"kernels.{kind}", {"TMPDIR": "."})
+        return tools.produce(
+            [*command, f"-I{Path(source).parent}", source], folder, f"kernels.{kind}", {"TMPDIR": "."}
+        )

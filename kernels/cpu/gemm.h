@@ -28,7 +28,7 @@ inline int group_of(const itfs_gemm_args& args, int batch, int64_t row) {
 inline void gemm_tile(const itfs_gemm_args& args, int batch, int group, int64_t first_row, int rows,
                       int first_column, int columns) {
   Matrix a{args.a, args.a_dtype, batch * args.a_group_stride, args.a_stride};
-  Matrix b{args.b, ITFS_WEIGHTS, group * args.b_group_stride, args.b_stride};
+  Matrix b{args.b, kFormat.dtype, group * args.b_group_stride, args.b_stride};
   if (args.b_prepared) b.prepared_rows = args.n;
   if (args.a_scale) {
     a.scales = {args.a_scale, ITFS_DTYPE_FP32, batch * args.a_scale_group_stride, args.a_scale_stride,

@@ -100,16 +100,21 @@ ITFS_VECTOR_CODE Floats normal_cdf(Floats x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-ITFS_VECTOR_CODE Floats activated(Floats u, int activation) {
-  if (activation == ITFS_ACTIVATION_RELU2) return at_least(u, 0) * at_least(u, 0);
-  if (activation == ITFS_ACTIVATION_GELU) return u * normal_cdf(u);
-  // (1 + tanh(z)) / 2 is the logistic function of 2z.
-  const Floats logit = activation == ITFS_ACTIVATION_SILU ? u : 1.59576912f * (u + 0.044715f * u * u * u);
-  return u / (1 + exponential(-logit));
+ITFS_VECTOR_CODE Floats times_sigmoid(Floats x, Floats y) { return x / (1 + exponential(-y)); }
+
+// (1 + tanh(z)) / 2 is the sigmoid of 2z.
+ITFS_VECTOR_CODE Floats gelu(Floats x, bool erf) {
+  return erf ? x * normal_cdf(x) : times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
 }
 
+#include "epilogue/activation.h"
+
 ITFS_VECTOR_CODE void activate(float* values, int count, int activation) {
-  for (int i = 0; i < count; i += kLanes) store(values + i, activated(load(values + i), activation));
+  for (int i = 0; i < count; i += kLanes) {
+    Floats vector = load(values + i);
+    activate<1>(Activation(activation), &vector);
+    store(values + i, vector);
+  }
 }
 
 ITFS_VECTOR_CODE Floats weights_at(const Strip* panel, int row, int column) {
@@ -117,8 +122,8 @@ ITFS_VECTOR_CODE Floats weights_at(const Strip* panel, int row, int column) {
 }
 
 ITFS_VECTOR_CODE Floats weights_at(const StoredPanel& panel, int row, int column) {
-  constexpr int kBits = bits_per_element(ITFS_WEIGHTS);
-  const Floats values = decode_lanes<ITFS_WEIGHTS>(panel.rows[row] + unsigned(column) * kBits / 8);
+  constexpr int kBits = bits_per_element(kFormat.dtype);
+  const Floats values = decode_lanes<kFormat.dtype>(panel.rows[row] + unsigned(column) * kBits / 8);
   return kBits == 16 ? values : values * panel.scales[row];
 }
 

@@ -8,8 +8,8 @@
 namespace itfs::cpu {
 
 constexpr Grid kInt8Grid{127, 1, 0}, kFp8Grid{448, 0x1p-9f, 0.125f}, kFp8fnuzGrid{240, 0x1p-10f, 0.125f};
-constexpr Grid kInputGrid = ITFS_WEIGHTS == kInt8      ? kInt8Grid
-                            : ITFS_WEIGHTS == kFp8fnuz ? kFp8fnuzGrid
+constexpr Grid kInputGrid = kFormat.narrow_input == kInt8      ? kInt8Grid
+                            : kFormat.narrow_input == kFp8fnuz ? kFp8fnuzGrid
                                                        : kFp8Grid;
 
 struct Slot {
@@ -32,7 +32,7 @@ inline Matrix expert_weights(const void* array, int expert, int rows, int column
   scales.column_stride = 1;
   scales.row_stride = scales.block_columns ? blocks_of(columns, scales.block_columns) : 1;
   scales.first = expert * scales.row_stride * (scales.block_rows ? blocks_of(rows, scales.block_rows) : 1);
-  return {array, ITFS_WEIGHTS, int64_t(expert) * rows * columns, columns, scales};
+  return {array, kFormat.dtype, int64_t(expert) * rows * columns, columns, scales};
 }
 
 // `values` += or *= a part of an optional array.

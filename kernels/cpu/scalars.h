@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-#include "params.h"
+#include "common/matmul.h"
 
 namespace itfs::cpu {
 

@@ -1,7 +1,7 @@
 // The inner loops, built for each instruction set and chosen at run time, so that a library built on one
 // machine runs on another.
 #pragma once
-#include "../params.h"
+#include "formats/format.h"
 #include "scalars.h"
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -26,11 +26,6 @@ class Kernel:
     uses_scratch: bool
 
     @property
-    def is_empty(self) -> bool:
-        """A mode that these weights don't have keeps its name, and nothing else."""
-        return self.registers == 0
-
-    @property
     def waves(self) -> float:
         """On each SIMD, when as many whole blocks are resident as fit."""
         block_waves = self.threads // 64
@@ -71,8 +66,7 @@ def table() -> str:
     found: dict[str, list[Kernel]] = {}
     for config in CONFIGS:
         for kernel in kernels_of(config):
-            if not kernel.is_empty:
-                found.setdefault(f"{config.op}: `{kernel.name}`", []).append(kernel)
+            found.setdefault(f"{config.op}: `{kernel.name}`", []).append(kernel)
     rows = [["Kernel", "Threads", "LDS bytes"]]
     rows[0] += [f"{arch} {what}" for arch in LDS_BYTES for what in ("registers", "waves")]
     rows.append(["---"] * len(rows[0]))

@@ -1,16 +1,13 @@
-// Compiles only if driver_hip.h declares what HIP's own header does.
+// Compiles only if driver/hip.h declares what HIP's own header does.
 #include <hip/hip_runtime_api.h>
 
 #include <type_traits>
 
 #include "itfs.h"
 
-namespace itfs {
-constexpr char kArch[] = "gfx942";
-}
 static const unsigned char kBinary[1] = {};
 
-#include "driver_hip.h"
+#include "driver/hip.h"
 
 // A type of HIP's as we spell it: an enum is int, and a pointer to a struct is void*.
 template <class T> struct Plain {

@@ -57,7 +57,7 @@ def test_the_hot_loops_hold_mfma_and_16_byte_loads(config, tmp_path):
     _, *parts = re.split(r"^\w+ <(\w+)>:$", subprocess.check_output(command, text=True), flags=re.MULTILINE)
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     for kernel in kernels_of(config):
-        if kernel.is_empty or family(kernel.name) not in ("stream", "staged"):
+        if family(kernel.name) not in ("stream", "staged"):
             continue
         # With scale blocks of 32, a streaming lane's share of one block is under 16 bytes.
         load = "global_load" if re.match("itfs_stream.*fine", kernel.name) else "global_load_dwordx4"

@@ -15,6 +15,7 @@ from itfs.catalogue import Config
 from itfs.reference import cases
 from itfs.runtime import library
 from itfs.toolchain import render, sources
+from itfs.toolchain.targets import flags_of, switches_of
 from tests.amd import tools
 from tests.emulator import Edit, emulate
 from tests.ops import exact
@@ -37,12 +38,16 @@ def compile_declarations(*edits):
     folders = [root / "include" for root in (settings.rocm_path(), Path("/opt/rocm"), Path("/usr")) if root]
     headers = next((folder for folder in folders if (folder / "hip/hip_runtime_api.h").is_file()), None)
     tools.need(headers, "HIP's headers")
-    files = sources.snapshot("templates/driver_hip.h", render.HEADER_TEMPLATE)
+    files = sources.snapshot("launcher/driver/hip.h", render.HEADER_TEMPLATE)
     files["itfs.h"] = render.render(files, render.HEADER_TEMPLATE, render.header_values()).encode()
     for edit in edits:
         files[edit.file] = edit.apply(files[edit.file])
-    command = ["g++", "-std=c++17", "-O1", "-c", "-D__HIP_PLATFORM_AMD__", "-I.", "-Itemplates", "-Ikernels"]
-    command += [f"-I{headers}", Path(__file__).with_name("declarations.cpp")]
+    command = ["g++", "-std=c++17", "-O1", "-c", "-D__HIP_PLATFORM_AMD__", "-I.", "-Ilauncher", "-Ikernels"]
+    command += [
+        *flags_of(switches_of("gfx942")),
+        f"-I{headers}",
+        Path(__file__).with_name("declarations.cpp"),
+    ]
     with sources.unpacked(files, "declarations") as folder:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
@@ -60,7 +65,7 @@ def test_our_declarations_are_hips():
     ],
 )
 def test_a_wrong_declaration_does_not_compile(old, new, message):
-    assert message in compile_declarations(Edit("templates/driver_hip.h", old, new)).stderr
+    assert message in compile_declarations(Edit("launcher/driver/hip.h", old, new)).stderr
 
 
 @pytest.mark.emulated

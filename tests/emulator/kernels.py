@@ -1,4 +1,4 @@
-"""Compiles a config's device code for the host. The headers here join those in kernels/, or replace them."""
+"""Compiles a config's device code for the host. The headers in arch/ replace those of kernels/arch/."""
 
 import ctypes
 import functools
@@ -9,28 +9,26 @@ from typing import NamedTuple
 
 from itfs.catalogue import Config
 from itfs.toolchain import cache, sources, tools
-from itfs.toolchain.targets import flags_of
+from itfs.toolchain.targets import flags_of, switches_of
 
 
 class Gpu(NamedTuple):
-    lanes: int
-    native_fp8: str
     processors: int
 
 
 GPUS = {
-    "gfx942": Gpu(64, "kFp8fnuz", 304),
-    "gfx950": Gpu(64, "kFp8", 256),
-    "sm_80": Gpu(32, "kNoDtype", 108),
-    "sm_90a": Gpu(32, "kFp8", 132),
-    "sm_100": Gpu(32, "kFp8", 148),
-    "sm_120": Gpu(32, "kFp8", 170),
-    "compute_90": Gpu(32, "kFp8", 132),
+    "gfx942": Gpu(304),
+    "gfx950": Gpu(256),
+    "sm_80": Gpu(108),
+    "sm_90a": Gpu(132),
+    "sm_100": Gpu(148),
+    "sm_120": Gpu(170),
+    "compute_90": Gpu(132),
 }
 
 
 class Edit(NamedTuple):
-    """Replaces one occurrence of `old` in a file such as "kernels/staged.h"."""
+    """Replaces one occurrence of `old` in a file such as "kernels/staged/kernel.h"."""
 
     file: str
     old: str
@@ -54,17 +52,13 @@ _FLAGS = (
 @functools.cache
 def host_library(config: Config, edits: tuple[Edit, ...]) -> ctypes.PyDLL:
     """As a PyDLL it keeps the interpreter's lock, so that two threads never launch at once."""
-    gpu, source = GPUS[config.arch], f"kernels/{config.op}.cu"
-    files = sources.snapshot(source)
-    files.update(
-        {f"kernels/{path.name}": path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h"))}
-    )
+    switches, source = switches_of(config.arch), f"kernels/{config.op}.cu"
+    files = sources.snapshot(source, switches=switches)
+    headers = sorted(Path(__file__).with_name("arch").glob("*.h"))
+    files |= {f"kernels/arch/{path.name}": path.read_bytes() for path in headers}
     for edit in edits:
         files[edit.file] = edit.apply(files[edit.file])
-    defines = {"ITFS_EMULATED": 1, "ITFS_EMULATED_LANES": gpu.lanes, "ITFS_EMULATED_FP8": gpu.native_fp8}
-    if config.arch == "sm_90a":
-        defines["ITFS_HOPPER"] = 1
-    arguments = [*_FLAGS, *flags_of({**config.defines, **defines}), "-Ikernels", "-x", "c++", source]
+    arguments = [*_FLAGS, *flags_of(switches | config.defines), "-Ikernels", "-x", "c++", source]
     return ctypes.PyDLL(str(build(config.name, files, arguments)))
 
 
@@ -75,5 +69,5 @@ def build(name: str, files: sources.Files, arguments: Sequence[str]) -> Path:
         with sources.unpacked(files, f"{name}-emulated") as folder:
             return tools.produce(["g++", *arguments], folder, "emulated.so").binary
 
-    key = sources.digest(files, list(arguments))
+    key = sources.code_digest(files, {}, list(arguments))
     return cache.fetch(cache.entry_name(name, "emulated", key, "so"), compile_files)

@@ -16,7 +16,7 @@ from tests.ops.judge import FLOAT32_NOISE, assert_exact
 pytestmark = pytest.mark.emulated
 MOE_KINDS = ("bf16", "fp8_block", "int8", "int8_smooth", "int4")
 KINDS = (*MOE_KINDS, *cases.GEMM_LAYOUTS, "mm")
-WAIT, RELEASE = "wait_for_multiplies<0>();", "if (b == kBlocks - 1) release(stage);"
+WAIT, RELEASE = "wgmma_wait<0>();", "if (b == kBlocks - 1) stages_.release(stage);"
 
 
 def exact_calls(kind):
@@ -34,7 +34,7 @@ def exact_calls(kind):
     else:
         for m, n, k in ((9, 136, 1040), (200, 264, 784)):
             case = make_ragged(exact.gemm_case(kind, m=m, n=n, k=k, groups=3), random.Random(m))
-            if m == 200:  # these go by the copy engine, the others by threads
+            if m == 200:  # these go by TMA, the others by threads
                 case["lhs"] = case["lhs"][0], layouts.column_major(case["lhs"][1])
             yield gemm, case, exact.gemm_result(case)
 
@@ -54,19 +54,19 @@ def test_every_tile_tactic_is_exact(kind):
 @pytest.mark.parametrize(
     ("kind", "file", "statement", "replacement", "message"),
     [
-        ("normal", "tile_consumer.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
+        ("normal", "loop_8_bit.h", f"{WAIT}\n        {RELEASE}", RELEASE + WAIT, "not exact"),
         (
             "mm",
-            "tile_consumer.h",
-            "break;\n      wait(control_.filled",
-            "break;\n      if (0) wait(control_.filled",
+            "consumer.h",
+            "break;\n    wait(control.filled",
+            "break;\n    if (0) wait(control.filled",
             "a block that has ended",
         ),
-        ("normal", "tile_epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
-        ("normal", "tile_loader.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
-        ("bf16", "tile_scheduler.h", "arrive_after_copies(", "arrive(", "not exact"),
-        ("normal", "tile.h", "sync_cluster();", ";", "a block that has ended"),
-        ("int8", "tile_short.h", "sync_warps(5 + share(), 4);", "", "not exact"),
+        ("normal", "epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
+        ("normal", "producer.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
+        ("bf16", "scheduler.h", "arrive_after_copies(", "arrive(", "not exact"),
+        ("normal", "kernel.h", "sync_cluster();", ";", "a block that has ended"),
+        ("int8", "short_down.h", "sync_warps(5 + share(), 4);", "", "not exact"),
     ],
     ids=[
         "early_release",
@@ -80,7 +80,7 @@ def test_every_tile_tactic_is_exact(kind):
 )
 def test_a_planted_race_is_noticed(kind, file, statement, replacement, message):
     with pytest.raises((AssertionError, itfs.Error), match=message):
-        check_every_tactic(kind, Edit(f"kernels/{file}", statement, replacement))
+        check_every_tactic(kind, Edit(f"kernels/tile/{file}", statement, replacement))
 
 
 def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():

@@ -1,0 +1,19 @@
+// What the target GPU has. The macros come from itfs/toolchain/targets.py, for the kernels and the launcher
+// alike.
+#pragma once
+#include "common/types.h"
+
+// The tensor cores take int8 and their own FP8. e4m3fn can pass as fnuz, but not the other way round.
+#define ITFS_MULTIPLIES_AS_BYTES(dtype)                  \
+  ((dtype) == ITFS_INT8 || (dtype) == ITFS_NATIVE_FP8 || \
+   ((dtype) == ITFS_FP8 && ITFS_NATIVE_FP8 == ITFS_FP8FNUZ))
+
+namespace itfs {
+
+constexpr int kLanes = ITFS_AMD ? 64 : 32;
+constexpr bool kIsHopper = ITFS_HOPPER;
+constexpr bool kCanOverlap = ITFS_OVERLAPS;  // a kernel may start while the one before it ends
+// The FP8 that the hardware converts and multiplies, or kNoDtype.
+constexpr Dtype kNativeFp8 = Dtype(ITFS_NATIVE_FP8);
+
+}  // namespace itfs

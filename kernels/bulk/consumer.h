@@ -1,0 +1,247 @@
+// The warps of a bulk block that multiply. As in stream's other forms, weights are widened in registers.
+#pragma once
+#include "bulk/staging.h"
+#include "epilogue/gate.h"
+
+namespace itfs {
+
+template <StreamRole kRole, bool kOneToken> class BulkConsumer {
+  static constexpr bool kByToken = kRole == kDownByToken;
+  static constexpr int kPieceVecs = 16 / kFormat.bits;  // of x, that meet 16 bytes of weights
+
+ public:
+  ITFS_DEVICE BulkConsumer(const BulkBlock& block)
+      : block_(block), p_(block.p), mm_(block.p.mm), staging_(block) {}
+
+  template <class Segments> ITFS_DEVICE void run(Segments& segments, Share share) {
+    for (int entered = -1, run_end = 0, buffer = 0; share.left > 0; share.next(p_), buffer ^= 1) {
+      const bool is_new = share.segment != entered;
+      const bool starts_run = is_new || (kFormat.has_scales && share.item == run_end);
+      column_ = share.item << p_.column_shift;
+      if constexpr (kByToken) segment_ = segments.all();
+      if (is_new && !kByToken) segment_ = segments.find(share.segment);
+      if (is_new && kRole != kUp) weight_bits_ = weight_bits_of_pair(p_.routing, segment_.pair);
+      if (starts_run && entered >= 0 && stores_alone()) sync_consumers();
+      if (kFormat.has_scales && starts_run) {
+        run_end = share.item + lesser(p_.run, share.left);
+        staging_.copy_scales(segment_, column_, lesser(run_end << p_.column_shift, mm_.n));
+      }
+      const Extras extras = fetch_extras();
+      if (is_new) {
+        if (kRole != kUp) wait_for_previous_kernel();
+        staging_.copy_rows(segment_);
+      }
+      if (starts_run) {
+        wait_for_copies();
+        if (is_new) staging_.convert_rows(segment_, own_weight());
+        sync_consumers();
+      }
+      entered = share.segment;
+      float accums[4] = {};
+      multiply(accums);
+      stores_alone() ? store_own(accums) : finish(accums, extras, buffer);
+    }
+  }
+
+ private:
+  ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
+  ITFS_DEVICE int rows() const { return kOneToken ? 1 : segment_.rows; }  // of the result
+  ITFS_DEVICE int part() const { return block_.warp & (block_.split() - 1); }
+  ITFS_DEVICE int own_column() const { return thread_index() & ((1 << p_.column_shift) - 1); }
+  ITFS_DEVICE float own_weight() const { return decode(p_.routing.weights.dtype, weight_bits_); }
+
+  // A lane's two rows of an item's weights: a gate and its partner, or neighbours. The lanes that read at
+  // once have rows four apart, which the swizzle puts in different banks.
+  ITFS_DEVICE int own_row(int i) const {
+    const int tile = block_.warp >> p_.split_shift, line = mma_line(lane_index());
+    return line % 2 * 4 + (gated() ? tile * 8 + line / 2 + i * block_.item_rows() / 2
+                                   : tile * 16 + (line & 4) * 2 + (line & 2) + i);
+  }
+
+  // What a thread needs at the end of an item, which is fetched at its start.
+  struct Extras {
+    u32 biases[2], smooth;
+  };
+
+  ITFS_DEVICE Extras fetch_extras() const {
+    Extras extras = {};
+    const int column = lesser(column_ + own_column(), mm_.n - 1), group = segment_.group;
+    if (kRole == kUp && mm_.out_smooth.data)
+      extras.smooth = load_bits(mm_.out_smooth, group * mm_.n + column);
+    if (!mm_.bias.data) return extras;
+    if constexpr (kByToken) {
+      float bias = 0;
+#pragma unroll 4
+      for (int slot = 0; slot < segment_.rows; ++slot)
+        bias += read_float_of_lane(own_weight(), slot) *
+                load_float(mm_.bias, read_lane(group, slot) * mm_.n + column);
+      extras.biases[0] = as_bits(bias);
+    } else {
+      extras.biases[0] = load_bits(mm_.bias, group * (mm_.n << gated()) + column);
+      if (gated()) extras.biases[1] = load_bits(mm_.bias, (2 * group + 1) * mm_.n + column);
+    }
+    return extras;
+  }
+
+  // Where a lane finds what goes with a slice of weights.
+  struct Operands {
+    u32 x, x_scales[2], w_scales[2];
+
+    ITFS_DEVICE void advance(u32 x_bytes, u32 x_scale_bytes, u32 w_scale_bytes) {
+      x = opaque(x + x_bytes);
+#pragma unroll
+      for (int i = 0; kFormat.has_scales && i < 2; ++i) {
+        if (!kOneToken || i == 0) x_scales[i] = opaque(x_scales[i] + x_scale_bytes);
+        w_scales[i] = opaque(w_scales[i] + w_scale_bytes);
+      }
+    }
+  };
+
+  ITFS_DEVICE Operands first_operands() const {
+    const BulkLayout& layout = p_.layout;
+    const int lane = lane_index(), step = part() * kSliceColumns / kScaleBlock;
+    Operands first;
+    first.x = layout.rows + lesser(mma_line(lane), rows() - 1) * layout.row_pitch +
+              part() * kSliceColumns * 2 + mma_quarter(lane) * kPieceVecs * sizeof(Vec16);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int column = lesser(column_ + own_row(gated() ? 0 : i), mm_.n - 1);
+      first.x_scales[i] =
+          layout.row_scales + 4 * (lesser(mma_accum_token(lane, i), rows() - 1) * p_.steps + step);
+      first.w_scales[i] = layout.scales + 4 * (staging_.scale_index(gated() ? i : 0, column) +
+                                               step * p_.scales.column_stride);
+    }
+    return first;
+  }
+
+  ITFS_DEVICE u32 own_weights(int i) const {
+    const int row = part() * block_.item_rows() + own_row(i);
+    return opaque(u32(row * kSliceBytes + (mma_quarter(lane_index()) ^ row % 8) * sizeof(Vec16)));
+  }
+
+  ITFS_DEVICE void multiply(float (&accums)[4]) {
+    BulkControl& control = block_.control();
+    const u32 weights[] = {own_weights(0), own_weights(1)};
+    const int columns = opaque(u32(kSliceColumns << p_.split_shift));  // of a stage
+    const int own_end = opaque(u32(mm_.k - part() * kSliceColumns));
+    Operands first = first_operands();
+#pragma unroll 1
+    for (int slot = 0; slot < (kByToken ? segment_.rows : 1); ++slot) {
+      Operands operands = first;
+      const float weight = kByToken && !kFormat.has_scales ? read_float_of_lane(own_weight(), slot) : 1;
+#pragma unroll 1
+      for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
+        wait(control.full[cursor_.index], cursor_.phase);
+        if (k < own_end) multiply_slice(accums, weights, operands, weight, own_end - k);
+        sync_warp();
+        arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.index]));
+        const u32 step_bytes = u32(columns) / (kScaleBlock / 4);
+        operands.advance(columns * 2, step_bytes, step_bytes * p_.scales.column_stride);
+      }
+      if (kByToken) first.advance(p_.layout.row_pitch, p_.steps * 4, p_.layout.scale_pitch * 4);
+    }
+  }
+
+  // A piece is 16 bytes of a row from each of its four lanes: half a slice, and for int4 a step.
+  ITFS_DEVICE void multiply_slice(float (&accums)[4], const u32 (&weights)[2], const Operands& operands,
+                                  float weight, int columns_left) const {
+#pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      Vec16 rows[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        rows[i] = *block_.at<Vec16>(cursor_.index * kBulkStageBytes + (weights[i] ^ piece * 64));
+      float parts[4] = {};
+#pragma unroll
+      for (int i = 0; i < kPieceVecs; ++i) {
+        const Vec16 x = block_.at<Vec16>(operands.x)[piece * 4 * kPieceVecs + i];
+        const Vec16 first = widen<kFormat.dtype>(rows[0].words + i * 4 / kPieceVecs);
+        const Vec16 second = widen<kFormat.dtype>(rows[1].words + i * 4 / kPieceVecs);
+#pragma unroll
+        for (int j = 0; j < 4; j += 2) {
+          mma<kWide>(parts, {{first.words[j], first.words[j + 1]}, {second.words[j], second.words[j + 1]}},
+                     x.words[j], x.words[j + 1]);
+        }
+      }
+      // A step that is past the end of K has no scales of its own.
+      const int step = kFormat.bits == 4 && piece && columns_left > kScaleBlock;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (kFormat.has_scales)
+          parts[i] *= block_.at<float>(operands.w_scales[i / 2])[step * p_.scales.column_stride];
+        accums[i] +=
+            parts[i] *
+            (kFormat.has_scales ? block_.at<float>(operands.x_scales[kOneToken ? 0 : i % 2])[step] : weight);
+      }
+    }
+  }
+
+  // With a short K, meeting for every item would take longer than its weights do.
+  ITFS_DEVICE bool stores_alone() const { return kRole == kDown && p_.split_shift == 0 && !mm_.bias.data; }
+
+  ITFS_DEVICE void store_own(const float (&accums)[4]) const {
+    const int column = column_ + own_row(0);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = mma_accum_token(lane_index(), i), pair = read_lane(segment_.pair, row);
+      const float weight = read_float_of_lane(own_weight(), row);
+      if (row < rows() && column < mm_.n)
+        *reinterpret_cast<u32*>(result(pair, column)) =
+            pack_pair(mm_.out_dtype, accums[i] * weight, accums[i + 2] * weight);
+    }
+  }
+
+  ITFS_DEVICE u16* result(int row, int column) const {
+    return reinterpret_cast<u16*>(mm_.out + row * mm_.out_stride) + column;
+  }
+
+  // One dot product. Its parts are added in a fixed order.
+  ITFS_DEVICE float total(const float* parts) const {
+    float sum = parts[0];
+#pragma unroll
+    for (int i = 1; i < kStreamWarps; ++i) {
+      if (i < block_.split()) sum += parts[i];
+    }
+    return sum;
+  }
+
+  // Items take turns with two buffers of [row][row of weights][part], so that one barrier is enough.
+  ITFS_DEVICE void finish(const float (&accums)[4], const Extras& extras, int buffer) const {
+    float* const all = block_.at<float>(p_.layout.accums) + buffer * p_.rows * kBulkAccumsPitch;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = mma_accum_token(lane_index(), i);
+      if (row < rows()) all[row * kBulkAccumsPitch + (own_row(i / 2) << p_.split_shift) + part()] = accums[i];
+    }
+    sync_consumers();
+    const int column = column_ + own_column(), shift = p_.column_shift;
+#pragma unroll 1
+    for (int first = block_.warp * kLanes >> shift; first < rows(); first += kBulkConsumerThreads >> shift) {
+      const int row = first + (lane_index() >> shift);
+      const int pair = kByToken ? 0 : kOneToken ? segment_.pair : read_lane(segment_.pair, row);
+      const float weight = kRole == kDown ? read_float_of_lane(own_weight(), row) : 1;
+      if (row >= rows() || column >= mm_.n) continue;
+      const float* parts = all + row * kBulkAccumsPitch + (own_column() << p_.split_shift);
+      float value = total(parts), partner = kRole == kUp ? total(parts + gated() * kBulkStageRows / 2) : 0;
+      if (mm_.bias.data) {
+        value += decode(kByToken ? kFp32 : mm_.bias.dtype, extras.biases[0]);
+        partner += decode(mm_.bias.dtype, extras.biases[1]);
+      }
+      if (kRole == kUp)
+        value = gate(mm_, value, [&] { return gated() ? partner : 1; }) *
+                decode_or(1, mm_.out_smooth, extras.smooth);
+      *result(pair, column) = pack_pair(mm_.out_dtype, value * weight, 0);
+    }
+  }
+
+  const BulkBlock& block_;
+  const BulkParams& p_;
+  const Matmul& mm_;
+  BulkStaging<kRole, kOneToken> staging_;
+  Ring cursor_;
+  Segment segment_;
+  int column_;           // the item's first
+  u32 weight_bits_ = 0;  // of the routing weight of row `lane`
+};
+
+}  // namespace itfs

@@ -1,0 +1,50 @@
+// The arguments and the shared memory of stream's bulk form, which the launcher sizes.
+//
+// A segment is a few rows that chose one expert, and an item is some of its output columns. By token, an
+// item takes every segment in turn.
+#pragma once
+#include "common/pipeline.h"
+#include "stream/params.h"
+
+namespace itfs {
+
+constexpr int kBulkConsumerThreads = kStreamWarps * 32;
+constexpr int kBulkThreads = kBulkConsumerThreads + 32;  // the last warp drives TMA
+constexpr int kBulkMaxRows = 8;                          // of a segment
+constexpr int kBulkMaxStages = 12;
+// A stage has 16 rows of weights for each warp, and a slice of K of each.
+constexpr int kBulkStageRows = 16 * kStreamWarps, kSliceBytes = 128;
+constexpr int kBulkStageBytes = kBulkStageRows * kSliceBytes;
+constexpr int kSliceColumns = kSliceBytes * 8 / kFormat.bits;
+constexpr int kBulkAccumsPitch = kBulkStageRows + 4;  // padded for the banks
+
+struct BulkControl {
+  Barrier full[kBulkMaxStages], empty[kBulkMaxStages];
+  u16 pairs[kStreamWarps + 1][kBulkMaxRows];
+};
+
+// Offsets in shared memory, which starts with the stages.
+struct BulkLayout {
+  int control, accums, rows, row_scales, scales, experts, bytes;
+  int row_pitch;    // in bytes
+  int scale_pitch;  // in floats: from a slot's to the next, or from the gate's to the rest
+};
+
+struct BulkParams {
+  TensorMap map;  // of the weights
+  Matmul mm;
+  Routing routing;
+  Scales scales;  // of the weights, by block or not
+  BulkLayout layout;
+  int rows;           // that a segment may have
+  int split_shift;    // 1 << split_shift warps divide K, and share their rows of weights
+  int column_shift;   // log2 of an item's output columns
+  int items;          // of a segment
+  int run;            // items whose scales are staged at once
+  int slices, steps;  // in a row: of weights, and of 128 activations
+  u32 steps_divider;  // 2^31 / steps, rounded up
+  int stages, depth;  // all, and those that may be on their way
+  int lead;           // stages that up has yet to ask for when down may start
+};
+
+}  // namespace itfs

@@ -1,0 +1,41 @@
+// FP8, as e4m3fn or e4m3fnuz.
+#pragma once
+#include "numbers/numbers.h"
+
+namespace itfs {
+
+// For an FP8 that the hardware does not convert.
+template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) {
+  constexpr u32 kRebias = (kDtype == kFp8 ? 0x5c00 : 0x5800) * kBothHalves;  // 256 or 128
+  const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    wide[i] = fma_fp16x2((spread[i] & 0x80008000) | (spread[i] >> 1 & 0x3f803f80), kRebias, 0);
+  }
+  // The four meet in one dot product, so it doesn't matter which of them becomes the NaN.
+  const u32 zero_if_nan = kDtype == kFp8 ? ~word & 0x7f7f7f7f : word ^ 0x80808080;
+  if ((zero_if_nan - 0x01010101) & ~zero_if_nan & 0x80808080) wide[0] = 0x7e00;
+}
+
+// Four values to two words of FP16.
+template <Dtype kDtype> ITFS_DEVICE void widen_fp8(u32 word, u32* wide) {
+  if constexpr (kDtype == kNativeFp8) {
+    native_fp8_to_fp16(word, wide);
+  } else {
+    widen_fp8_by_bits<kDtype>(word, wide);
+  }
+}
+
+// Read as fnuz, an e4m3fn byte has half its value. Only -0 and NaN need new bytes.
+ITFS_DEVICE Vec16 halved_as_fnuz(const u32* words) {
+  constexpr u32 kSigns = 0x80808080, kSizes = 0x7f7f7f7f, kOnes = 0x01010101;
+  Vec16 vec;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 size = words[i] & kSizes, nan = (size + kOnes) & kSigns;
+    vec.words[i] = (size + (nan >> 7)) | (words[i] & (size + kSizes) & kSigns);
+  }
+  return vec;
+}
+
+}  // namespace itfs

@@ -1,0 +1,103 @@
+// Numbers the output tiles of a grouped matmul. Group sizes stay on the device, so a captured
+// graph follows them. A MoE layer's sorted rows are the offsets layout.
+#pragma once
+#include "numbers/numbers.h"
+
+namespace itfs {
+
+// A whole warp calls seek(), with indices that never fall. Each lane keeps one group's extent.
+class TileCursor {
+ public:
+  // A tile has up to `tile_blocks` blocks of `block_rows` rows: 128 rows or a divisor of that,
+  // when the layout is contiguous.
+  ITFS_DEVICE TileCursor(const Groups& groups, int block_rows, int tile_blocks, int column_tiles)
+      : groups_(groups), block_rows_(block_rows), tile_blocks_(tile_blocks), column_tiles_(column_tiles) {}
+
+  // False when `index` is past the last tile.
+  ITFS_DEVICE bool seek(int index, Tile& tile) {
+    while (index >= read_lane(end_, kLanes - 1)) {
+      first_group_ += kLanes;
+      if (first_group_ >= group_count()) return false;
+      load_groups();
+    }
+    const int holder = count_lanes(ballot(end_ <= index));
+    const u32 rows = read_lane(rows_, holder), blocks = ceil_div(rows, block_rows_);
+    const u32 row_tiles = read_lane(row_tiles_, holder);
+    u32 place = index - read_lane(end_, holder) + row_tiles * column_tiles_;
+
+    u32 offset = 0;
+    tile.rows = rows, tile.column = place;
+    if (row_tiles > 1) {
+      // Tiles that run at the same time cover a band of rows, so that L2 holds both operands.
+      const u32 band = place / (kBand * column_tiles_) * kBand,
+                band_tiles = lesser(u32(kBand), row_tiles - band);
+      place -= band * column_tiles_;
+      const u32 row_tile = band + place % band_tiles;
+      tile.column = place / band_tiles;
+
+      // The blocks are dealt evenly: a nearly empty tile would still cost all its weights.
+      const u32 least = blocks / row_tiles, longer = blocks % row_tiles;
+      offset = (row_tile * least + lesser(row_tile, longer)) * block_rows_;
+      tile.rows = lesser((least + (row_tile < longer)) * block_rows_, rows - offset);
+    }
+    tile.first_row = read_lane(start_, holder) + offset;
+    tile.group = layout() == kContiguous ? contiguous_group(tile) : first_group_ + holder;
+    tile.batch = layout() == kBatched || layout() == kMasked ? tile.group : 0;
+    tile.shared = row_tiles > 1;
+    return true;
+  }
+
+ private:
+  static constexpr int kBand = 16;
+
+  ITFS_DEVICE Layout layout() const { return kIsGemm ? groups_.layout : kOffsets; }
+  ITFS_DEVICE int group_count() const { return layout() == kContiguous ? 1 : groups_.count; }
+
+  // Clamped, so that a wrong selector can't reach outside the tensors.
+  ITFS_DEVICE int select(int index) const {
+    if (!kIsGemm) return static_cast<const int*>(groups_.selector.data)[index];
+    return lesser(greater(load_integer(groups_.selector, index), i64(0)), i64(groups_.rows));
+  }
+
+  ITFS_DEVICE void load_groups() {
+    const int group = first_group_ + lane_index();
+    start_ = rows_ = 0;
+    if (group < group_count()) {
+      if (layout() == kOffsets) {
+        start_ = select(group);
+        rows_ = greater(select(group + 1) - start_, 0);
+      } else {
+        rows_ = layout() == kMasked ? select(group) : groups_.rows;
+      }
+    }
+    row_tiles_ = ceil_div(u32(rows_), u32(block_rows_ * tile_blocks_));
+    end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(row_tiles_ * column_tiles_);
+  }
+
+  ITFS_DEVICE int contiguous_group(const Tile& tile) const {
+    int group = -1;
+#pragma unroll 1
+    for (int row = lane_index(); row < tile.rows; row += kLanes) {
+      const i64 named = load_integer(groups_.selector, tile.first_row + row);
+      if (named >= 0 && named < groups_.count) group = named;
+    }
+    for (int mask = 1; mask < kLanes; mask *= 2) group = greater(group, read_xor_lane(group, mask));
+    return group;
+  }
+
+  const Groups& groups_;
+  const int block_rows_, tile_blocks_, column_tiles_;
+  int first_group_ = -kLanes;
+  int start_ = 0, rows_ = 0, row_tiles_ = 0;
+  int end_ = 0;  // the index after this lane's group
+};
+
+// The row of x that a tile's row reads, or -1 if that row is not to be computed.
+ITFS_DEVICE int source_row(const Matmul& mm, const Tile& tile, int row) {
+  if (row >= tile.rows) return -1;
+  row += tile.first_row;
+  if (!kIsGemm) return mm.source_rows ? mm.source_rows[row] : row;
+  return mm.groups.layout == kContiguous && load_integer(mm.groups.selector, row) != tile.group ? -1 : row;
+}
+
+}  // namespace itfs

@@ -1,0 +1,75 @@
+// Sums each token's slots, in slot order. A block's x index is the token.
+#pragma once
+#include "numbers/byte_parts.h"
+#include "routing/ids.h"
+#include "steps/params.h"
+
+namespace itfs {
+
+// Lane s gets the row of the token's slot s, or -1.
+ITFS_DEVICE int rows_of_slots(const CombineParams& p, int token) {
+  const Routing& routing = p.routing;
+  const int lane = lane_index(), pair = token * routing.topk + lane;
+  if (p.row_of_pair) {
+    wait_for_previous_kernel();
+    return lane < routing.topk ? p.row_of_pair[pair] : -1;
+  }
+  int expert = lane < routing.topk ? expert_of_pair(routing, pair) : -1;
+  for (int slot = 0; routing.mask.data && slot < routing.topk; ++slot) {
+    const int local = local_expert(routing, read_lane(expert, slot));
+    if (lane == slot) expert = local;
+  }
+  wait_for_previous_kernel();
+  return expert < 0 ? -1 : pair;
+}
+
+// A thread takes one vector of each of the token's rows.
+template <bool kBytes> ITFS_DEVICE void combine(const CombineParams& p) {
+  constexpr int kAtOnce = 8, kResults = kBytes ? 2 : 1, kColumns = 8 * kResults;
+  let_next_kernel_start();
+  const int token = block_x(), vec = block_y() * kCombineThreads / kResults + thread_index(),
+            vecs = p.n / kColumns;
+  const int rows = rows_of_slots(p, token);
+  const auto address = [&](int row, int vec) {
+    return p.parts + row * i64(p.parts_stride) + vec * sizeof(Vec16);
+  };
+  float sums[kResults][8] = {};
+  for (int first = 0; first < p.routing.topk; first += kAtOnce) {
+    Vec16 parts[kAtOnce] = {};
+    float scales[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int row = read_lane(rows, first + i);
+      if (row < 0 || vec >= vecs) continue;
+      load_streaming<4>(parts[i].words, address(row, vec));
+      if (kBytes)
+        scales[i] = p.scales[row * i64(p.n / kPartScaleColumns) + vec * kColumns / kPartScaleColumns];
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i >= p.routing.topk) break;
+      if constexpr (kBytes) {
+        add_bytes(parts[i], scales[i], sums);
+      } else {
+        float values[8];
+        unpack_vec(p.dtype, parts[i], values);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[0][j] += values[j];
+      }
+    }
+    // Every eight lanes have read a line of each row, and each lane drops one of those.
+    sync_warp();
+    const int row = read_lane(rows, first + vec % kAtOnce);
+    if (p.parts_stride % kLineBytes == 0 && row >= 0 && vec / 8 * 8 < vecs)
+      discard_line(address(row, vec / 8 * 8));
+  }
+  Vec16* const out = reinterpret_cast<Vec16*>(p.out + token * p.out_stride) + vec * kResults;
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    Vec16 result = pack_vec(p.dtype, sums[i]);
+    if (kBytes) transpose_words(result);
+    if (vec < vecs) out[i] = result;
+  }
+}
+
+}  // namespace itfs

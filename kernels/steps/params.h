@@ -1,0 +1,51 @@
+// The parameters of the steps around the matmuls: sorting pairs, rewriting rows and summing slots.
+#pragma once
+#include "common/matmul.h"
+
+namespace itfs {
+
+constexpr int kPrepareThreads = 512;
+constexpr int kPrepareColumns = 1024;  // of one row, for each warp
+
+struct TileCounters {
+  int claimed[2];  // up, down
+  u64 rows_done[2];
+};
+
+struct PrepareParams {
+  Routing routing;
+  int route_blocks;             // these route; any others quantise
+  bool rows_are_pairs;          // smoothing differs by expert, so each pair has its own input row
+  int* offsets;                 // [experts + 1]
+  int* source_rows;             // [pairs], by sorted row
+  float* row_weights;           // [pairs], by sorted row
+  int* row_of_pair;             // [pairs]; -1 for a skipped pair
+  TileCounters* tile_counters;  // zeroed
+
+  Input x;
+  int k;
+  u8* out;         // rows of k; null when the input is used as it is
+  int out_stride;  // in bytes
+  Dtype out_dtype;
+  float* out_scales;  // [rows, k / 128]; for sorted rows, [k / 128, scale_pitch(rows)]
+  bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
+  bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
+  bool long_blocks;   // two blocks of 8-bit values share a scale
+  const int* live_rows;  // if set, the rows from this one on hold nothing
+};
+
+constexpr int kCombineThreads = 256;
+
+struct CombineParams {
+  Routing routing;
+  const int* row_of_pair;  // null: a pair's row is the pair
+  const u8* parts;         // a row of n for each pair, weighted unless they are bytes
+  const float* scales;     // of bytes, and weighted: [pairs, n / kPartScaleColumns]
+  u8* out;
+  i64 out_stride;
+  Dtype dtype;
+  int n;
+  int parts_stride;  // in bytes
+};
+
+}  // namespace itfs

@@ -1,0 +1,104 @@
+// Sorts the pairs by expert, in one launch and with no counter that must start at zero: every
+// block counts all the ids itself, and then places its own share of the pairs.
+//
+// The order within an expert is left to chance. A row's result doesn't depend on its place.
+#pragma once
+#include "routing/ids.h"
+#include "steps/params.h"
+
+namespace itfs {
+
+struct SortPairsShared {
+  short locals[kMaxGlobalExperts];
+  int next[kMaxExperts];   // counts the pairs before this block's share; then the next free row
+  int later[kMaxExperts];  // counts the others
+};
+
+ITFS_DEVICE void number_local_experts(const Routing& routing, SortPairsShared& shared) {
+  int count = 0;
+#pragma unroll 1
+  for (int first = 0; first < routing.global_experts; first += kLanes) {
+    const int expert = first + lane_index();
+    const bool here = expert < routing.global_experts && is_here(routing, expert);
+    const LaneMask votes = ballot(here);
+    const int local = count + count_lanes(votes & lanes_below(lane_index()));
+    shared.locals[expert] = here && local < routing.experts ? local : -1;
+    count += count_lanes(votes);
+  }
+}
+
+ITFS_DEVICE void find_offsets(const PrepareParams& p, SortPairsShared& shared) {
+  int rows = 0;
+#pragma unroll 2
+  for (int first = 0; first < p.routing.experts; first += kLanes) {
+    const int expert = first + lane_index(), count = shared.next[expert] + shared.later[expert];
+    const int end = rows + sum_up_to_lane(count);
+    shared.next[expert] += end - count;
+    if (block_x() == 0 && expert < p.routing.experts) p.offsets[expert + 1] = end;
+    rows = read_lane(end, kLanes - 1);
+  }
+  if (block_x() == 0 && lane_index() == 0) p.offsets[0] = 0, *p.tile_counters = {};
+}
+
+// `share` is how many pairs each block places.
+ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
+  ITFS_BLOCK_SHARED SortPairsShared shared;
+  const Routing& routing = p.routing;
+  const int pairs = routing.tokens * routing.topk;
+  const int first = block_x() * share, end = lesser(first + share, pairs);
+  const auto to_local = [&](int expert) {
+    return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert;
+  };
+
+  for (int i = thread_index(); i < kMaxExperts; i += kPrepareThreads) shared.next[i] = shared.later[i] = 0;
+  if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
+  sync_block();
+
+  const auto count = [&](int pair, i64 id) {
+    const int local = to_local(expert_of_id(routing, id));
+    if (local >= 0) add_shared((pair < first ? shared.next : shared.later) + local, 1);
+  };
+  // Every block reads all the ids, so dense ones are read 16 bytes at a time.
+  const int vec_shift = routing.ids.dtype == kInt32 ? 2 : 1;
+  const bool dense =
+      routing.ids_stride == routing.topk && reinterpret_cast<u64>(routing.ids.data) % sizeof(Vec16) == 0;
+  const int vecs = dense ? pairs >> vec_shift : 0;
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int base = thread_index(); base < vecs; base += kAtOnce * kPrepareThreads) {
+    Vec16 ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      ids[i] = static_cast<const Vec16*>(routing.ids.data)[lesser(base + i * kPrepareThreads, vecs - 1)];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int vec = base + i * kPrepareThreads;
+      const u32* words = ids[i].words;
+      if (vec >= vecs) break;
+#pragma unroll
+      for (int j = 0; j < 4 && vec_shift == 2; ++j) count(4 * vec + j, words[j]);
+#pragma unroll
+      for (int j = 0; j < 2 && vec_shift == 1; ++j)
+        count(2 * vec + j, words[2 * j] | u64(words[2 * j + 1]) << 32);
+    }
+  }
+#pragma unroll 1
+  for (int pair = (vecs << vec_shift) + thread_index(); pair < pairs; pair += kPrepareThreads)
+    count(pair, id_of_pair(routing, pair));
+  sync_block();
+  if (warp_index() == 0) find_offsets(p, shared);
+  sync_block();
+
+#pragma unroll 1
+  for (int pair = first + thread_index(); pair < end; pair += kPrepareThreads) {
+    const u32 weight = weight_bits_of_pair(routing, pair);
+    const int local = to_local(expert_of_pair(routing, pair));
+    const int row = local < 0 ? -1 : add_shared(shared.next + local, 1);
+    p.row_of_pair[pair] = row;
+    if (row < 0) continue;
+    p.source_rows[row] = p.rows_are_pairs ? pair : token_of_pair(routing, pair);
+    p.row_weights[row] = decode(routing.weights.dtype, weight);
+  }
+}
+
+}  // namespace itfs

@@ -1,0 +1,330 @@
+// The kernel for few rows an expert. It needs no routing step: each block finds its own rows.
+// A block's x index picks the output columns. Its y index is a GEMM's group, an expert, or a pair
+// whose expert it takes unless an earlier pair has it too; or, for kDownByToken, a token.
+#pragma once
+#include "epilogue/gate.h"
+#include "routing/ids.h"
+#include "stream/mainloop.h"
+
+namespace itfs {
+
+template <int kRows> struct StreamShared {
+  union {
+    XBuffer<kRows> x;
+    float accums[kStreamWarps][kStreamMaxRows][32 + 4];  // [warp][token][weight row], padded for the banks
+  };
+  float scales[kStreamWarps][32], biases[kStreamWarps][32];
+  float row_weights[kStreamMaxRows], row_scales[kStreamMaxRows];
+  int slot_groups[kStreamWarps];
+  int count;
+  u16 pairs[kStreamMaxPairs], sources[kStreamMaxPairs];
+};
+
+template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
+  static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
+  // One row, which is known before the routing is: the shortest path, for a batch of one token.
+  static constexpr bool kAlone = kRows == 1;
+  static constexpr bool kRowsAreReady = kRole != kGemm && takes_ready_rows(kRows);
+  using Loop = StreamLoop<kRows, kForm>;
+  using Rows = typename Loop::Rows;
+
+ public:
+  ITFS_DEVICE StreamBlock(const StreamParams& p, StreamShared<kRows>& shared)
+      : p_(p), mm_(p.mm), shared_(shared) {
+    take_share();
+  }
+
+  ITFS_DEVICE void run() {
+    if constexpr (kAlone) {
+      run_alone();
+    } else {
+      run_in_passes();
+    }
+  }
+
+ private:
+  // A GEMM knows its weights before it may read them, so they come while the previous kernel ends.
+  // All but the up projection's result is there by the time that the down projection starts.
+  ITFS_DEVICE void begin() const {
+    if (kRole == kGemm) prefetch_weights(block_y());
+    if (!kIsDown) wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  ITFS_DEVICE void run_alone() {
+    Loop loop(p_, work_);
+    Rows rows(shared_.x, 1, mm_.k, p_.split_shift);
+    begin();
+    const i64 id = kRole == kUp ? id_of_pair(p_.routing, block_y()) : 0;
+    copy_rows(rows, block_y(), 0);
+    const int group = kRole == kUp ? local_expert(p_.routing, expert_of_id(p_.routing, id)) : block_y();
+    if (group >= 0) multiply(loop, rows, group, 0);
+  }
+
+  ITFS_DEVICE void run_in_passes() {
+    if (kRole == kUp || kRole == kDown) {
+      if (thread_index() == 0) shared_.count = 0;
+      sync_block();
+    }
+    begin();
+    int group;
+    const int count = find_rows(group);
+    // Some block must wait, or this kernel could end before the one that it follows.
+    if (kIsDown && count == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
+    for (int first = 0; first < count; first += kRows) {
+      Loop loop(p_, work_);
+      Rows rows(shared_.x, lesser(count - first, kRows), mm_.k, p_.split_shift);
+      // Loads return in order, so the rows would otherwise wait behind a whole batch of weights.
+      if (!kIsDown) copy_rows(rows, group, first);
+      multiply(loop, rows, group, first);
+      if (kByToken || first + kRows >= count) break;
+      sync_block();
+      // Derived afresh, or the compiler would hold every address in a register for this rare case.
+      take_share();
+    }
+  }
+
+  ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
+  // A team is the warps that divide K. Teams differ in their columns or, by token, in their slot.
+  ITFS_DEVICE int team_column() const {
+    return (block_x() << p_.block_shift) + (kByToken ? 0 : team_ << p_.warp_shift);
+  }
+  // The row of the result that is this block's row i.
+  ITFS_DEVICE int result_row(int i) const {
+    if (kRole == kGemm) return i;
+    if (kAlone) return block_y();
+    return kByToken ? block_y() * p_.routing.topk + i : shared_.pairs[i];
+  }
+
+  ITFS_DEVICE int find_rows(int& group) {
+    const Routing& routing = p_.routing;
+    if constexpr (kRole == kGemm) {
+      group = block_y();
+      if (mm_.groups.layout != kMasked) return mm_.groups.rows;
+      return lesser(greater(load_integer(mm_.groups.selector, group), i64(0)), i64(mm_.groups.rows));
+    } else if constexpr (kByToken) {
+      group = team_ < routing.topk ? local_expert(routing, expert_of_pair(routing, result_row(team_))) : -1;
+      if (lane_index() == 0) shared_.slot_groups[warp_] = group;
+      return routing.topk;
+    } else {
+      return list_pairs(group);
+    }
+  }
+
+  // The order of the list is left to chance. A row's result doesn't depend on its place.
+  ITFS_DEVICE int list_pairs(int& group) {
+    constexpr int kNotFirst = 1 << 16;
+    const Routing& routing = p_.routing;
+    const int pairs = routing.tokens * routing.topk, own = p_.by_pair ? block_y() : 0;
+    i64 id = id_of_pair(routing, lesser(thread_index(), pairs - 1));
+    const int expert = p_.by_pair ? expert_of_pair(routing, own) : block_y();
+    group = local_expert(routing, expert);
+    if (group < 0) return 0;
+#pragma unroll 1
+    for (int pair = thread_index(); pair < pairs; pair += kStreamThreads) {
+      const bool hit = id == expert;
+      if (pair + kStreamThreads < pairs) id = id_of_pair(routing, pair + kStreamThreads);
+      if (!hit) continue;
+      const int place = add_shared(&shared_.count, pair < own ? kNotFirst + 1 : 1) % kNotFirst;
+      shared_.pairs[place] = pair;
+      if (kRole == kUp) shared_.sources[place] = p_.rows_are_pairs ? pair : token_of_pair(routing, pair);
+    }
+    sync_block();
+    return shared_.count < kNotFirst ? shared_.count : 0;
+  }
+
+  ITFS_DEVICE void take_share() {
+    warp_ = warp_index(), team_ = warp_ >> p_.split_shift;
+    const int column = team_column();
+    const int columns = lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
+    const int first = columns ? column : 0, second_count = gated() ? columns : greater(columns - 16, 0);
+    work_ = {{first, gated()        ? first + mm_.n
+                     : second_count ? first + 16
+                                    : 0},
+             {lesser(columns, 16), second_count},
+             warp_ - (team_ << p_.split_shift)};
+  }
+
+  // The row of w that a lane looks after outside the mainloop, or -1.
+  ITFS_DEVICE int row_of_lane() const {
+    const int lane = lane_index();
+    if (lane >= 32 || lane % 16 >= (lane < 16 ? work_.row_counts[0] : work_.row_counts[1])) return -1;
+    return (lane < 16 ? work_.first_rows[0] : work_.first_rows[1]) + lane % 16;
+  }
+
+  ITFS_DEVICE void prefetch_weights(int group) const {
+    if (p_.prefetch_bytes == 0) return;
+    const int lane = lane_index(), row = row_of_lane();
+    if ((lane & ((1 << p_.split_shift) - 1)) != work_.part || row < 0) return;
+    if (mm_.prepared) {
+#pragma unroll 1
+      for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
+        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0] / 32 * 32) * kStepBytes, 32 * kStepBytes);
+      }
+    } else {
+      prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride, p_.prefetch_bytes);
+    }
+  }
+
+  // Spells out what a role's input can't be, so that the code for it is dropped.
+  ITFS_DEVICE Input input() const {
+    const Input& x = mm_.x;
+    if (kRole == kGemm)
+      return {x.data, x.dtype == kFp8 ? kFp8 : kFp8fnuz, x.stride, x.group_stride, x.scales};
+    if (kIsDown) return {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride};
+    return {x.data, x.dtype, x.stride, 0, x.scales, x.smooth, x.fixed_scale};
+  }
+
+  // The row of x that is this block's row i.
+  ITFS_DEVICE int source_row(int i) const {
+    if (kRole != kUp) return result_row(i);
+    return kAlone ? token_of_pair(p_.routing, block_y()) : shared_.sources[i];
+  }
+
+  ITFS_DEVICE void copy_rows(Rows& rows, int group, int first) const {
+    const auto source = [&](int i) { return source_row(first + i); };
+    if constexpr (kRowsAreReady) {
+      rows.copy_ready(mm_.x, kWidens && !Loop::kScalesRows, source);
+    } else {
+      rows.copy(input(), group, source);
+    }
+  }
+
+  ITFS_DEVICE void multiply(Loop& loop, Rows& rows, int group, int first) {
+    const int lane = lane_index(), thread = thread_index(), count = rows.rows();
+    if (kRole == kUp && !kRowsAreReady && mm_.x.smooth.data && thread == 0) {
+      const int bytes = mm_.k * bits_of(mm_.x.smooth.dtype) / 8;
+      prefetch(static_cast<const u8*>(mm_.x.smooth.data) + group * bytes, bytes);
+    }
+    loop.start(group);
+
+    // Fetched now, so that the end of the block waits for nothing.
+    u32 scale = 0, bias = 0, factor = 0;  // factor: a routing weight when down, a smooth scale when up
+    if constexpr (kRole == kGemm) {
+      scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
+    } else if (group >= 0) {
+      const int row = row_of_lane();
+      const Scales& scales = mm_.channel_scales;
+      if (kFormat.has_scales && row >= 0 && scales.values.data) {
+        scale = load_bits(scales.values, group * scales.group_stride + row * scales.row_stride);
+      }
+      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, group * (mm_.n << gated()) + row);
+    }
+    if constexpr (kRole == kUp) {
+      if (mm_.out_smooth.data && own_column() < mm_.n)
+        factor = load_bits(mm_.out_smooth, group * mm_.n + own_column());
+    }
+    if constexpr (kIsDown) {
+      if (thread < count) factor = weight_bits_of_pair(p_.routing, result_row(first + thread));
+      wait_for_previous_kernel();
+    }
+
+    if (Loop::kScalesRows && thread < count) {
+      copy_float(shared_.row_scales + thread,
+                 static_cast<const float*>(mm_.x.scales.values.data) + source_row(first + thread));
+    }
+
+    for (; rows.first() < mm_.k; rows.next_chunk()) {
+      if (rows.first()) sync_block();
+      if (kIsDown || rows.first()) copy_rows(rows, group, first);
+      loop.resume();
+      if (kRowsAreReady) wait_for_copies();
+      if (kRole != kGemm && !kRowsAreReady) rows.convert(input(), group);
+      sync_block();
+      loop.run(rows);
+    }
+
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < 2 * loop.kTokenTiles * 4; ++i) {
+      const int tile = i % 2, t = i / 8, j = i / 2 % 4;
+      shared_.accums[warp_][t * kMmaTokens + mma_accum_token(lane, j)][tile * 16 + mma_accum_row(lane, j)] =
+          loop.accums[tile][t][j];
+    }
+    if (lane < 32) {
+      shared_.scales[warp_][lane] =
+          kRole == kGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
+      shared_.biases[warp_][lane] = kRole == kGemm ? 0 : decode_or(0, mm_.bias, bias);
+    }
+    if (kIsDown && thread < count) shared_.row_weights[thread] = decode(p_.routing.weights.dtype, factor);
+    sync_block();
+    if constexpr (kByToken) {
+      sum_slots(count);
+    } else {
+      finish(group, first, count, decode_or(1, mm_.out_smooth, factor));
+    }
+  }
+
+  ITFS_DEVICE int own_column() const {
+    return (block_x() << p_.block_shift) + (thread_index() & ((1 << p_.block_shift) - 1));
+  }
+
+  // One dot product, scaled and biased. Its parts are added in a fixed order.
+  ITFS_DEVICE float total(int team, int token, int row) const {
+    const int warp = team << p_.split_shift;
+    float sum = shared_.accums[warp][token][row];
+#pragma unroll
+    for (int part = 1; part < kStreamWarps; ++part) {
+      if (part >> p_.split_shift == 0) sum += shared_.accums[warp + part][token][row];
+    }
+    if (Loop::kScalesRows) sum *= shared_.row_scales[token];
+    return sum * shared_.scales[warp][row] + shared_.biases[warp][row];
+  }
+
+  ITFS_DEVICE void store(int group, int row, int column, float value) const {
+    u8* start = mm_.out + (kRole == kGemm ? group * mm_.out_group_stride : 0) + row * mm_.out_stride;
+    reinterpret_cast<u16*>(start)[column] = pack_pair(mm_.out_dtype, value, 0);
+  }
+
+  ITFS_DEVICE void finish(int group, int first, int count, float smooth) const {
+    const int column = own_column(), local = column - (block_x() << p_.block_shift);
+    const int team = local >> p_.warp_shift, row = local - (team << p_.warp_shift);
+    if (column >= mm_.n) return;
+#pragma unroll 1
+    for (int token = thread_index() >> p_.block_shift; token < count;
+         token += kStreamThreads >> p_.block_shift) {
+      float value = total(team, token, row);
+      if (kRole == kDown) value *= shared_.row_weights[token];
+      if (kRole == kUp)
+        value = gate(mm_, value, [&] { return gated() ? total(team, token, row + 16) : 1; }) * smooth;
+      store(group, result_row(first + token), column, value);
+    }
+  }
+
+  // Eight adjacent lanes take the slots of one column, and add them in a fixed tree.
+  ITFS_DEVICE void sum_slots(int count) const {
+    const int slot = thread_index() % kStreamWarps, local = thread_index() / kStreamWarps;
+    const int column = (block_x() << p_.block_shift) + local;
+    const bool writes = local >> p_.block_shift == 0 && column < mm_.n;
+    const bool live = writes && slot < count && shared_.slot_groups[slot << p_.split_shift] >= 0;
+    float sum = live ? shared_.row_weights[slot] * total(slot, slot, local) : 0;
+#pragma unroll
+    for (int mask = 1; mask < kStreamWarps; mask *= 2) sum += as_float(read_xor_lane(as_bits(sum), mask));
+    if (writes && slot == 0) store(0, block_y(), column, sum);
+  }
+
+  const StreamParams& p_;
+  const Matmul& mm_;
+  StreamShared<kRows>& shared_;
+  int warp_, team_;
+  WarpWork work_;
+};
+
+template <StreamRole kRole, int kRows, StreamForm kForm> ITFS_DEVICE void stream(const StreamParams& p) {
+  using Shared = StreamShared<kRows>;
+  if constexpr (stages_more(kIsHopper, kRows)) {
+#if ITFS_HOPPER
+    static_assert(sizeof(Shared) <= kStreamLargeSharedBytes);
+    ITFS_DYNAMIC_SHARED(Vec16, memory);
+    StreamBlock<kRole, kRows, kForm>(p, *reinterpret_cast<Shared*>(memory)).run();
+#endif
+  } else {
+    ITFS_BLOCK_SHARED Shared shared;
+    StreamBlock<kRole, kRows, kForm>(p, shared).run();
+  }
+}
+
+}  // namespace itfs
+
+#define ITFS_STREAM_KERNEL(name, role, rows, form) \
+  ITFS_KERNEL(name, StreamParams, kStreamThreads, form == kLight ? 3 : 2) { stream<role, rows, form>(p); }

@@ -1,0 +1,193 @@
+// The weight-streaming mainloop: weights go from memory straight to registers and sit on the wide
+// side of the tensor core, and a few rows of activations wait in shared memory.
+//
+// A dot product allows any order of K that both operands share, so a lane takes adjacent bytes
+// (a piece) and the weights need no shuffling.
+#pragma once
+#include "numbers/tile_cursor.h"
+#include "stream/x_rows.h"
+
+namespace itfs {
+
+constexpr int kStepBytes = kStep * kFormat.bits / 8;
+
+// One warp's share of a matmul: two tiles of 16 weight rows, and every (1 << split_shift)th batch of K.
+struct WarpWork {
+  int first_rows[2];
+  int row_counts[2];  // 0: the tile is idle
+  int part;           // which batch is its first
+};
+
+template <int kRows, StreamForm kForm> class StreamLoop {
+  // With fine scales, the pieces of a row's four lanes must stay within 32 of K.
+  static constexpr bool kIsFine = kForm == kFine;
+  // Otherwise the accumulators are scaled once, at the end, which leaves registers for longer batches.
+  static constexpr bool kScalesSteps = kFormat.has_scales && (kForm != kDefault || kRows <= 8);
+  static constexpr int kPieceVecs = kIsFine ? 1 : 16 / kFormat.bits;
+  static constexpr int kVecWords = kFormat.bits / 4;
+  static constexpr int kPieceWords = kPieceVecs * kVecWords;
+  static constexpr int kPieces = 4 / kPieceVecs;   // of a lane, in a step
+  static constexpr int kScales = kIsFine ? 4 : 1;  // of a tile, in a step
+  static constexpr int kBatchSteps = stream_batch_bytes(kRows, kForm) / kStepBytes;
+  static constexpr int kBatch = kBatchSteps * kStep;
+
+  static constexpr int kVecs = 4 * kBatchSteps;  // of a lane, in a row of a batch
+
+ public:
+  static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
+  static constexpr bool kScalesRows = kFormat.has_scales && !kScalesSteps;
+  using Rows = XRows<XBuffer<kRows>, kPieceVecs, kBatchSteps, kForm == kLight ? 2 : 4>;
+  float accums[2][kTokenTiles][4] = {};
+
+  ITFS_DEVICE StreamLoop(const StreamParams& p, const WarpWork& work) : p_(p), k_(work.part * kBatch) {
+    const Matmul& mm = p.mm;
+    const int quarter = mma_quarter(lane_index());
+    const u8* start = mm.w + work.part * kBatchSteps * step_stride() + quarter * kPieceWords * 4;
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      ends_[tile] = work.row_counts[tile] ? mm.k - quarter * kPieceVecs * 8 : 0;
+      scale_indices_[tile] = scale_index(mm.block_scales, 0, work.first_rows[tile], 0);
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        const int row =
+            work.first_rows[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
+        rows_[tile][r] = start + u32(is_prepared() ? prepared_row(row) : row) * u64(u32(mm.w_stride));
+      }
+    }
+#pragma unroll
+    for (u32& bits : scale_bits_) bits = as_bits(1);
+  }
+
+  // Starts the first loads. With a negative group, the warp only helps to stage rows.
+  ITFS_DEVICE void start(int group) {
+    if (group < 0) k_ = kNever;
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      scale_indices_[tile] += greater(group, 0) * p_.mm.block_scales.group_stride;
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) rows_[tile][r] += group * p_.mm.w_group_stride;
+    }
+    load();
+  }
+
+  // Multiplies this warp's batches of the chunk that is staged. The batch after those waits for
+  // resume(): loads return in order, and the next chunk of rows must not queue behind it.
+  ITFS_DEVICE void run(const Rows& rows) {
+    while (k_ < rows.end()) {
+      const int step = u32(k_ - rows.first()) / kStep;
+      // The most rows are an allowance for uneven routing, which most experts don't use up. AMD's
+      // wider tiles leave no registers for a second form of the loop.
+      if (kTokenTiles > 2 && rows.rows() <= 2 * kMmaTokens) {
+        multiply<lesser(2, int(kTokenTiles))>(rows, step);
+      } else {
+        multiply<kTokenTiles>(rows, step);
+      }
+      k_ += kBatch << p_.split_shift;
+      is_loading_ = k_ < rows.end();
+      if (is_loading_) load();
+    }
+  }
+
+  ITFS_DEVICE void resume() {
+    if (!is_loading_) load();
+    is_loading_ = true;
+  }
+
+ private:
+  static constexpr int kNever = 1 << 30;
+
+  ITFS_DEVICE bool is_prepared() const { return kIsGemm && p_.mm.prepared; }
+  ITFS_DEVICE i64 step_stride() const { return is_prepared() ? p_.mm.n * i64(kStepBytes) : kStepBytes; }
+
+  // What lies past the end of K keeps the row's earlier values, which then meet zeros.
+  ITFS_DEVICE void load() {
+    const Scales& scales = p_.mm.block_scales;
+    if (k_ >= p_.mm.k) return;
+#pragma unroll
+    for (int row = 0; row < 2 * kLaneRows; ++row) {
+      const int tile = row / kLaneRows, r = row % kLaneRows;
+#pragma unroll
+      for (int i = 0; i < kBatchSteps * kPieces; ++i) {
+        if (i * kPieceVecs * 32 < ends_[tile] - k_) {
+          load_streaming<kPieceWords>(
+              &words_[tile][r][i * kPieceWords],
+              rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
+        }
+      }
+      rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
+    }
+#pragma unroll
+    for (int i = 0; kScalesSteps && scales.values.data && i < kBatchSteps * kScales; ++i) {
+      const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
+      const int block = column >> (kIsFine ? scales.column_shift : kScaleShift);
+#pragma unroll
+      for (int tile = 0; tile < 2; ++tile) {
+        scale_bits_[2 * i + tile] =
+            load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
+      }
+    }
+  }
+
+  ITFS_DEVICE Array scale_array() const {
+    const Array& scales = p_.mm.block_scales.values;
+    return {scales.data, !kIsGemm && scales.dtype == kBf16 ? kBf16 : kFp32};
+  }
+
+  template <int kLiveTiles> ITFS_DEVICE void multiply(const Rows& rows, int step) {
+    const int lane = lane_index();
+    u32 cursors[kTokenTiles];
+#pragma unroll
+    for (int t = 0; t < kLiveTiles; ++t) {
+      cursors[t] =
+          rows.cursor(lesser(t * kMmaTokens + mma_line(lane), rows.rows() - 1), step, mma_quarter(lane));
+    }
+#pragma unroll
+    for (int block = 0; block < kBatchSteps * kScales; ++block) {
+      float parts[2][kTokenTiles][4] = {};
+#pragma unroll
+      for (int i = 0; i < 4 / kScales; ++i)
+        multiply_vec<kLiveTiles>(kScalesSteps ? parts : accums, rows, cursors, block * 4 / kScales + i);
+      const float* x_scales = rows.scales(step + block / kScales);
+#pragma unroll
+      for (int i = 0; kScalesSteps && i < 2 * kLiveTiles * 4; ++i) {
+        const int tile = i % 2, t = i / 8, j = i / 2 % 4;
+        const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_accum_token(lane, j)];
+        accums[tile][t][j] +=
+            parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
+      }
+    }
+  }
+
+  template <int kLiveTiles>
+  ITFS_DEVICE void multiply_vec(float (&into)[2][kTokenTiles][4], const Rows& rows, const u32* cursors,
+                                int index) {
+    u32 w[2][2][kLaneRows][2];  // [tile][half of the vector]
+#pragma unroll
+    for (int row = 0; row < 2 * kLaneRows; ++row) {
+      const int tile = row / kLaneRows, r = row % kLaneRows;
+      const Vec16 vec = widen<kFormat.dtype>(&words_[tile][r][index * kVecWords]);
+#pragma unroll
+      for (int word = 0; word < 4; ++word) w[tile][word / 2][r][word % 2] = vec.words[word];
+    }
+#pragma unroll
+    for (int t = 0; t < kLiveTiles; ++t) {
+      const Vec16 vec = rows.read(cursors[t], index);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int tile = j % 2, half = j / 2;
+        mma<kWide>(into[tile][t], w[tile][half], vec.words[2 * half], vec.words[2 * half + 1]);
+      }
+    }
+  }
+
+  const StreamParams& p_;
+  int k_;  // where the batch that is being loaded starts
+  bool is_loading_ = true;
+  int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
+  const u8* rows_[2][kLaneRows];
+  u32 words_[2][kLaneRows][kVecs * kVecWords] = {};
+  int scale_indices_[2];
+  u32 scale_bits_[2 * kBatchSteps * kScales];
+};
+
+}  // namespace itfs

@@ -1,0 +1,68 @@
+// The tile kernel's consumers. Each of two warpgroups multiplies half of a tile: see slice_of().
+#pragma once
+#include "tile/epilogue.h"
+#include "tile/loop_16_bit.h"
+#include "tile/loop_8_bit.h"
+#include "tile/split_k.h"
+
+namespace itfs {
+
+// Reports to down how many rows of up a warp has stored. The fence and the atomic are slow, so a warp
+// reports once for each half of the experts.
+class RowCounter {
+ public:
+  // Called as a tile starts. A block's groups never fall.
+  ITFS_DEVICE void count(const TileParams& p, int group, int rows) {
+    if (group >= p.early_groups && rows_ > 0) report(p);
+    rows_ += group < p.early_groups ? rows : -rows;
+  }
+
+  ITFS_DEVICE void report(const TileParams& p) {
+    if (rows_) add_after_stores(p.rows_done + (rows_ < 0), rows_ < 0 ? -rows_ : rows_);
+    rows_ = 0;
+  }
+
+ private:
+  int rows_ = 0;  // not yet told; negated for the later groups, which saves a register
+};
+
+// `warp` counts the consumers' warps.
+template <class Block> ITFS_DEVICE void consume_tiles(const Block& block, int warp, RowCounter& counter) {
+  constexpr int kMostBlocks = Block::kOwnBlocks;
+  TileControl& control = block.control;
+  ConsumerStages<Block> stages(block);
+  Select<kByteOperands, Loop8Bit<Block>, Loop16Bit<Block>> loop(block, stages, warp);
+  TileEpilogue<Block> epilogue(block, warp);
+  for (Ring slots;; slots.advance(kTileSlots)) {
+    wait(control.placed[slots.index], slots.phase);
+    const Slot& slot = control.slots[slots.index];
+    const Tile tile = uniform_tile(slot);
+    if (tile.group < 0) break;
+    if (Block::kIsUp) counter.count(block.p, tile.group, tile.rows);
+    const ConsumerSlice slice = block.slice_of(tile, warp / 4);
+    const int blocks = slice.blocks, first_row = slice.first_block * kTileBlockRows + warp % 4 * 16;
+    if (block.has_scale_table()) wait(control.filled[slots.index], slots.phase);
+    loop.start_tile(slot, tile, slice, first_row);
+
+    typename Block::Accums accums = {};
+    if (kMostBlocks > 2 && blocks == 3) {
+      loop.template multiply<kMostBlocks>(accums);
+    } else if (kMostBlocks > 1 && blocks == 2) {
+      loop.template multiply<lesser(2, kMostBlocks)>(accums);
+    } else if (blocks == 1) {
+      loop.template multiply<1>(accums);
+    } else {
+      stages.skip_tile();
+    }
+
+    const int own_blocks = greater(lesser(ceil_div(tile.rows - first_row, kTileBlockRows), blocks), 0);
+    if (block.split() > 1 && !sum_across_cluster(block, warp, accums, own_blocks)) break;
+    wait(control.filled[slots.index], slots.phase);
+    epilogue.finish(slot, slice, own_blocks, accums);
+    sync_warp();
+    if (lane_index() == 0) arrive(control.freed[slots.index]);
+  }
+  epilogue.drain();
+}
+
+}  // namespace itfs

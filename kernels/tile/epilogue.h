@@ -1,0 +1,231 @@
+// The end of a tile: each consumer warp finishes its own 16 rows of a block and stores them.
+#pragma once
+#include "tile/byte_results.h"
+
+namespace itfs {
+
+// Reading the table takes longer than the arithmetic, so it is read once for all the blocks.
+template <int kBlocks, int kAccums>
+ITFS_DEVICE void scale_and_bias(const Slot& slot, int share, bool has_bias,
+                                float (&accums)[kBlocks][kAccums]) {
+  const Affine* table = slot.affine + share * kAccums + lane_index() % 4;
+#pragma unroll
+  for (int j = 0; j < kAccums / 4; ++j) {
+    const TwoFloats scales = table[4 * j].scales, biases = has_bias ? table[4 * j].biases : TwoFloats{};
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks; ++i) {
+      float& sum = accums[i / 4][4 * j + i % 4];
+      sum = sum * scales.values[i % 2] + biases.values[i % 2];
+    }
+  }
+}
+
+template <class Block> class TileEpilogue {
+  static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns, kBlocks = Block::kOwnBlocks;
+  static constexpr bool kRequantizes = kByteOperands && Block::kIsUp,
+                        kByteResult = Block::kEpilogue == kByteParts;
+  static constexpr int kElementBytes = result_size(Block::kEpilogue);
+  static constexpr int kPassBytes = store_bytes(Block::kEpilogue, Block::kWidth),
+                       kPassColumns = kPassBytes / kElementBytes, kPasses = kColumns / kPassColumns;
+  using Accums = float[kBlocks][kWidth / 2];
+  static constexpr int kPassWords = kPassColumns / 4;  // each holds two adjacent results
+  using Words = u32[kPasses * kPassWords];
+
+ public:
+  // `warp` counts the consumers' warps.
+  ITFS_DEVICE TileEpilogue(const Block& block, int warp) : block_(block), warp_(warp) {}
+
+  // `blocks` is how many of the consumer's blocks reach this warp's rows.
+  ITFS_DEVICE void finish(const Slot& slot, const ConsumerSlice& slice, int blocks, Accums& accums) {
+    slice_ = slice;
+    if (block_.p.is_affine && blocks)
+      scale_and_bias(slot, slice.share, !kIsGemm && block_.p.mm.bias.data, accums);
+    if constexpr (kRequantizes) requantize(slot, blocks, accums);
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      if (b >= blocks) break;
+      if constexpr (kByteResult) {
+        const Tile tile = slot.tile;
+        store_as_bytes(block_.p.mm, tile, first_row(b), first_column(tile),
+                       own_row_weight(slot, first_row(b)), accums[b]);
+      } else {
+        if (!kRequantizes) transform(slot, first_row(b), accums[b]);
+        store_through_buffer(slot, b, accums[b]);
+      }
+    }
+  }
+
+  ITFS_DEVICE void drain() const { wait_for_stores<0>(); }
+
+ private:
+  ITFS_DEVICE int first_row(int block) const {
+    return (slice_.first_block + block) * kTileBlockRows + warp_ % 4 * 16;
+  }
+  ITFS_DEVICE int first_column(const Tile& tile) const {
+    return block_.first_column(tile) + slice_.share * kColumns;
+  }
+  // A piece is 16 rows of kPassBytes.
+  ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
+
+  ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
+    const int lane = lane_index();
+    if constexpr (Block::kIsUp) {
+      activate_and_smooth(slot, values);
+    } else if constexpr (Block::kIsDown) {
+      const float weights[2] = {slot.row_weights[row + lane / 4], slot.row_weights[row + lane / 4 + 8]};
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) values[i] *= weights[i / 2 % 2];
+    }
+  }
+
+  ITFS_DEVICE void activate_and_smooth(const Slot& slot, float* values) const {
+    gate<kColumns / 2>(block_.p.mm, values,
+                       [&](int i) { return Block::kEpilogue == kGated ? values[kColumns / 2 + i] : 1; });
+    if (!block_.has_column_factors()) return;
+    const float* factors = slot.input.factors + slice_.share * kColumns + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];
+  }
+
+  // Finishes the accumulators, and scales each row's 128 columns to the range of the weights' dtype.
+  ITFS_DEVICE void requantize(const Slot& slot, int blocks, Accums& accums) {
+    const Matmul& mm = block_.p.mm;
+    const int lane = lane_index(), column = first_column(slot.tile);
+    // A gated consumer has half of those columns. Two mailboxes make one barrier enough.
+    constexpr bool kShares = kColumns < kScaleBlock;
+    auto& mailbox = block_.control.largest[mailbox_ ^= 1];
+    float largest[kBlocks][2] = {};
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) {
+      if (b >= blocks) break;
+      transform(slot, first_row(b), accums[b]);
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i)
+        largest[b][i / 2 % 2] = max_or_nan(largest[b][i / 2 % 2], magnitude(accums[b][i]));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      largest[i / 2][i % 2] = max_of_lanes<4>(largest[i / 2][i % 2]);
+      if (kShares && lane % 4 == 0) mailbox[warp_][lane + i] = largest[i / 2][i % 2];
+    }
+    if (kShares) sync_warps(1 + warp_ % 4, 2);
+    float* const scales =
+        mm.out_scales + column / kScaleBlock * i64(scale_pitch(mm.groups.rows)) + slot.tile.first_row;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const float other = kShares && slice_.has_neighbour ? mailbox[warp_ ^ 4][lane / 4 * 4 + i] : 0;
+      const float scale = scale_for(kOperand, max_or_nan(largest[i / 2][i % 2], other)),
+                  inverse = fast_reciprocal(scale);
+      const int row = first_row(i / 2) + lane / 4 + i % 2 * 8;
+      if (lane % 4 == 0 && column % kScaleBlock == 0 && i / 2 < blocks && row < slot.tile.rows)
+        scales[row] = scale;
+#pragma unroll
+      for (int j = 0; j < kColumns / 4; ++j) accums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= inverse;
+    }
+  }
+
+  // Where 16 bytes of a row lie in a buffer, under TMA's swizzle.
+  static ITFS_DEVICE int place(int row, int vec) {
+    return row * kPassBytes + (vec ^ (row * kPassBytes / 128 & (kPassBytes / 16 - 1))) * 16;
+  }
+
+  ITFS_DEVICE void pack(const float* values, Words& words) const {
+    if (kRequantizes) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i)
+        words[i] = pack_bytes<kOperand>(values[2 * i], values[2 * i + 1]);
+    } else if (kByteOperands ? block_.p.mm.out_dtype == kBf16 : kFormat.dtype == kBf16) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kBf16>(values[2 * i], values[2 * i + 1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kFp16>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+
+  ITFS_DEVICE void store_through_buffer(const Slot& slot, int b, const float* values) const {
+    const bool whole = block_.p.stores_whole || always_stores_whole(Block::kEpilogue);
+    Words words;
+    pack(values, words);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (b + pass == 0 || !whole) wait_for_stores<0>(), sync_warp();
+      write_piece(piece(whole ? b * kPasses + pass : 0), words + pass * kPassWords);
+      if (!whole) store<1>(slot, b, pass, piece(0));
+    }
+    if (whole) store<kPasses>(slot, b, 0, piece(b * kPasses));
+  }
+
+  ITFS_DEVICE void write_piece(u8* buffer, const u32* words) const {
+    const int lane = lane_index();
+    if constexpr (kRequantizes) {
+#pragma unroll
+      for (int i = 0; i < kPassColumns / 4; ++i) {
+        u8* to = buffer + place(lane / 4 + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + lane % 4 * 2;
+        *reinterpret_cast<u16*>(to) = words[i];
+      }
+    } else if (!kIsGemm || !block_.p.mm.prepared) {
+#pragma unroll
+      for (int i = 0; i < kPassWords / 4; ++i) {
+        store_matrices(shared_address(buffer) + place(lane % 16, 2 * i + lane / 16), words + 4 * i);
+      }
+    } else {
+      // The prepared order leaves a lane with eight adjacent columns of every 32.
+#pragma unroll
+      for (int i = 0; i < kPassColumns / 16; ++i) {
+        const u32* w = words + i / 2 * 8 + i % 2;
+        *reinterpret_cast<Vec16*>(buffer + place(lane / 4 + i % 2 * 8, i / 2 * 4 + lane % 4)) = {
+            {pick_bytes<0x5410>(w[0], w[2]), pick_bytes<0x5410>(w[4], w[6]), pick_bytes<0x7632>(w[0], w[2]),
+             pick_bytes<0x7632>(w[4], w[6])}};
+      }
+    }
+  }
+
+  // Sends kCount pieces of a block. TMA takes whole pieces. Rows beside a group's end, or
+  // beside padding, go by plain stores.
+  template <int kCount>
+  ITFS_DEVICE void store(const Slot& slot, int block, int pass, const u8* pieces) const {
+    const Tile tile = slot.tile;
+    const int byte = first_column(tile) * kElementBytes + pass * kPassBytes;
+    const int row = tile.first_row + first_row(block);
+    const int own_row = first_row(block) + lane_index() % 16;
+    const u32 live_rows = ballot(kIsGemm ? slot.input.sources[own_row] >= 0 : own_row < tile.rows);
+    fence_proxy_async();
+    sync_warp();
+    if (live_rows != ~0u) {
+#pragma unroll 1
+      for (int i = 0; i < kCount; ++i)
+        store_by_threads(pieces + i * 16 * kPassBytes, {byte + i * kPassBytes, row, tile.batch}, live_rows);
+    } else if (is_elected()) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        tma_store(block_.p.maps[kMapOfOut], {byte + i * kPassBytes, row, tile.batch},
+                  shared_address(pieces) + i * 16 * kPassBytes);
+      }
+    }
+    commit_stores();
+  }
+
+  ITFS_DEVICE void store_by_threads(const u8* buffer, Box box, u32 live_rows) const {
+    constexpr int kVecs = kPassBytes / 16;
+    const Matmul& mm = block_.p.mm;
+    // Hidden, or all that follows from the lane would be kept in registers through the mainloop.
+    const int lane = opaque(u32(thread_index())) % kLanes, byte = box.byte + lane % kVecs * 16;
+    u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
+    if (byte >= block_.n() * kElementBytes) live_rows = 0;
+    constexpr int kAtOnce = kIsGemm ? 16 : 2;  // a layer's kernel has no registers to spare
+#pragma unroll kAtOnce
+    for (int i = 0; i < 16; i += kLanes / kVecs) {
+      const int row = i + lane / kVecs;
+      const Vec16 vec = *reinterpret_cast<const Vec16*>(buffer + place(row, lane % kVecs));
+      if (live_rows >> row & 1) *reinterpret_cast<Vec16*>(start + row * mm.out_stride) = vec;
+    }
+  }
+
+  const Block& block_;
+  const int warp_;
+  ConsumerSlice slice_;
+  int mailbox_ = 0;
+};
+
+}  // namespace itfs

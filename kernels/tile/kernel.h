@@ -1,0 +1,153 @@
+// Hopper's kernel for many rows an expert: persistent, warp-specialised, TMA and wgmma.
+#pragma once
+#include "tile/consumer.h"
+#include "tile/producer.h"
+#include "tile/scheduler.h"
+#include "tile/short_down.h"
+
+namespace itfs {
+
+// Barriers are made one at a time, slowly, so every warp makes a few.
+template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int warp) {
+  static_assert(kTileMaxStages <= kTileThreads / kLanes);
+  TileControl& control = block.control;
+  const int copy_warps = block.threads_copy() * kCopyThreads / kLanes, slot = warp - kConsumerWarps;
+  const auto make = [](Barrier& barrier, int arrivals) {
+    if (Block::kIsDown) invalidate(barrier);  // up has used it
+    init(barrier, arrivals);
+  };
+  if (warp < kTileMaxStages) {
+    make(control.full[warp], 1 + copy_warps * kLanes);
+    make(control.empty[warp], 4 * Block::kConsumers << (block.pairing() != kAlone));
+  }
+  if (slot < 0) {
+    if (kIsGemm) make(control.summed[warp], 1);
+  } else if (slot < kTileSlots) {
+    make(control.placed[slot], kLanes);
+    make(control.filled[slot], 2 * kLanes);
+    make(control.freed[slot], 4 * Block::kConsumers + 1 + copy_warps);
+  } else {
+    make(control.wants_tile, 1);
+  }
+  publish_barriers();
+}
+
+template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
+  if (is_elected()) {
+    const bool has_map = warp == kMapOfW || (warp == kMapOfX && !block.gathers()) ||
+                         (warp == kMapOfOut && Block::kEpilogue != kByteParts);
+    if (has_map) prefetch_map(block.p.maps[warp]);
+    make_barriers(block, warp);
+  }
+  // A scale that the call doesn't have is never copied, and stays 1.
+  if (kByteOperands && warp < kTileMaxStages) {
+    StageScales& scales = block.control.scales[warp];
+    const u32 one = as_bits(1);
+    if (!block.has_scales()) reinterpret_cast<Vec16*>(scales.x)[lane_index()] = {{one, one, one, one}};
+    if (lane_index() < 4) scales.w[lane_index()] = 1;
+  }
+  if (block.cluster_size() > 1) arrive_in_cluster();
+  kIsGemm ? sync_block() : sync_roles();
+  // A split tile meets the other blocks only at its end, and waits for them there.
+  if (block.pairing() != kAlone) wait_for_cluster();
+}
+
+// The producers hand most of their registers to the consumers. Copying scales takes some more.
+constexpr int kProducerWarps = 4, kProducerRegisters = kByteOperands ? 56 : 40;
+constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+
+template <class Block> ITFS_DEVICE void produce(const Block& block, int warp) {
+  if (warp == 0) {
+    schedule(block);
+  } else if (warp == 1) {
+    issue_tma_loads(block);
+  } else if (block.threads_copy()) {
+    copy_by_threads(block);
+  }
+}
+
+template <class Block> ITFS_DEVICE void consume(const Block& block, int warp, RowCounter& counter) {
+  if (warp < kProducerWarps + 4 * Block::kConsumers) consume_tiles(block, warp - kProducerWarps, counter);
+}
+
+template <int kWidth> ITFS_DEVICE void tile_gemm(const TileParams& p) {
+  ITFS_DYNAMIC_SHARED(TileControl, control);
+  const TileBlock<kPlain, kWidth> block{p, control[0]};
+  const int warp = warp_index();
+  set_up(block, warp);
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    produce(block, warp);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    RowCounter unused;
+    consume(block, warp, unused);
+  }
+  // The other block of a pair may still signal this one's barriers.
+  if (p.pairing != kAlone) sync_cluster();
+}
+
+template <bool kProduces, EpilogueKind kEpilogue, int kWidth>
+ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter) {
+  ITFS_DYNAMIC_SHARED(TileControl, control);
+  if constexpr (kByteOperands || kEpilogue != kByteParts) {
+    const TileBlock<kEpilogue, kWidth> block{p, control[0]};
+    set_up(block, warp);
+    if constexpr (kProduces) {
+      produce(block, warp);
+    } else {
+      if (!is_up(kEpilogue)) counter.report(p);  // only now, so that the producers need not wait for it
+      consume(block, warp, counter);
+    }
+  }
+}
+
+template <bool kProduces, int kSteps>
+ITFS_DEVICE void run_short_down(const TileParams& p, int warp, RowCounter& counter) {
+  ITFS_DYNAMIC_SHARED(TileControl, control);
+  if constexpr (kByteOperands && !kWidensWeights) {
+    const ShortBlock<kSteps> block{{p, control[0]}};
+    set_up(block, warp);
+    if constexpr (kProduces) {
+      if (warp == 0) schedule(block);
+      if (warp == 1) load_short_tiles(block);
+    } else {
+      counter.report(p);
+      ShortConsumer<ShortBlock<kSteps>>(block, warp - kProducerWarps).run();
+    }
+  }
+}
+
+// This and tile_layer() are templates, so that a GEMM's binary never compiles them.
+template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer& p, int warp) {
+  RowCounter counter;
+  p.up.mm.gated ? run_matmul<kProduces, kGated, 128>(p.up, warp, counter)
+                : run_matmul<kProduces, kUngated, 128>(p.up, warp, counter);
+  // Down lays out shared memory afresh.
+  fence_proxy_async();
+  sync_roles();
+  if (p.down_is_short) {
+    p.down.part_steps == 1 ? run_short_down<kProduces, 1>(p.down, warp, counter)
+                           : run_short_down<kProduces, kShortSteps>(p.down, warp, counter);
+  } else if (p.down_epilogue == kPlain) {
+    p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, counter)
+                        : run_matmul<kProduces, kPlain, 64>(p.down, warp, counter);
+  } else {
+    p.down_width == 128 ? run_matmul<kProduces, kByteParts, 128>(p.down, warp, counter)
+                        : run_matmul<kProduces, kByteParts, 64>(p.down, warp, counter);
+  }
+}
+
+// One launch for both matmuls saves the host's time.
+template <class Layer> ITFS_DEVICE void tile_layer(const Layer& p) {
+  const int warp = warp_index();
+  if (warp < kProducerWarps) {
+    shrink_registers<kProducerRegisters>();
+    run_matmuls<true>(p, warp);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    run_matmuls<false>(p, warp);
+  }
+}
+
+}  // namespace itfs

@@ -1,0 +1,181 @@
+// The arguments and the shared memory of Hopper's tile kernel, which the launcher sizes.
+#pragma once
+#include "common/matmul.h"
+#include "common/pipeline.h"
+#include "formats/format.h"
+
+// wgmma has no fnuz.
+#define ITFS_HAS_TILE (ITFS_HOPPER && ITFS_FORMAT != ITFS_FP8FNUZ)
+
+namespace itfs {
+
+// What wgmma multiplies. It has no int4, so the consumers widen those weights in shared memory.
+constexpr Dtype kOperand = kFormat.has_narrow_input ? kFormat.narrow_input : kFormat.dtype;
+constexpr bool kByteOperands = bits_of(kOperand) == 8;
+constexpr bool kWidensWeights = kOperand != kFormat.dtype;
+
+constexpr int kTileThreads = 384;  // a producer warpgroup, and two of consumers
+constexpr int kConsumerWarps = 8;
+constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
+// 8-bit products are summed apart and then scaled, which takes the registers of one block.
+constexpr int kTileMaxBlocks = kByteOperands ? 2 : 3;
+constexpr int kTileStepBytes = 128;  // of K
+constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
+constexpr int kTileMaxStages = 10;
+constexpr int kTileSlots = 3;
+constexpr int kScaleRows = 64;    // of weights, that must share a block scale
+constexpr int kTableSteps = 128;  // whose scales of the weights fit in a slot
+constexpr int kWeightStepBytes = kTileStepBytes * kFormat.bits / bits_of(kOperand);
+
+enum EpilogueKind : int { kPlain, kByteParts, kGated, kUngated };
+ITFS_SHARED_CODE bool is_up(EpilogueKind epilogue) { return epilogue >= kGated; }
+// What the two blocks of a cluster share, each loading half for both.
+enum Pairing : int { kAlone, kShareRows, kShareWeights };
+
+enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX };
+
+struct TileParams {
+  TensorMap maps[3];  // over [groups][rows][bytes]
+  Matmul mm;
+  int* claimed;  // hands out a MoE layer's tiles; a GEMM's are dealt in turn
+  int blocks;    // of rows, in a full tile
+  int stages;
+  bool stores_whole;  // the store buffers hold a whole tile
+  int split;          // blocks of a cluster that divide K; then a cluster has one tile
+  int part_steps;     // of each of those blocks
+  Pairing pairing;
+  int x_box_rows;              // of one copy: fewer than a block's when x has fewer
+  bool read_once;              // weights that no other tile shares are the first to leave L2
+  bool is_affine;              // a scale or a bias follows the accumulators
+  bool bulk_scales;            // x's scales come by TMA, and the weights' wait in the slot
+  bool only_tile;              // a GEMM so short that each cluster has just one tile
+  int row_tile_shift;          // of such a GEMM: 1 if it has two tiles in each column
+  int prefetch_steps;          // of the weights, sent to L2 before anything else is done
+  bool accumulates_two_steps;  // int8 whose scales hold for two steps, so that half the accumulators need no
+                               // conversion
+  // Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer
+  // warps adds the rows of its tiles to `rows_done`: [0] for those groups, [1] for the others.
+  u64* rows_done;
+  int early_groups, counts_per_row;
+};
+
+// Both matmuls of a MoE layer, in one launch.
+struct TileLayerParams {
+  TileParams up, down;
+  EpilogueKind down_epilogue;
+  int down_width;
+  bool down_is_short;
+};
+
+// A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
+ITFS_SHARED_CODE int consumers_of(int width) { return width < 64 ? 1 : 2; }
+// Consumers divide the weights, unless the registers allow each a block of rows and all the weights.
+// Those wider multiplies read less of shared memory. slice_of() has one more case.
+ITFS_SHARED_CODE bool divides_rows(int width) { return width == 96; }
+ITFS_SHARED_CODE int column_shares(int width) { return divides_rows(width) ? 1 : consumers_of(width); }
+ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / column_shares(width); }
+ITFS_SHARED_CODE int consumer_blocks(int width, int blocks) {
+  return divides_rows(width) ? lesser(blocks, 1) : blocks;
+}
+ITFS_SHARED_CODE int tile_columns(EpilogueKind epilogue, int width) {
+  return epilogue == kGated ? width : 2 * width;
+}
+
+ITFS_SHARED_CODE int result_size(EpilogueKind epilogue) {
+  return kByteOperands && epilogue != kPlain ? 1 : 2;
+}
+
+// Such a tile's results always fit in the store buffers, or need none.
+ITFS_SHARED_CODE bool always_stores_whole(EpilogueKind epilogue) {
+  return kByteOperands && (epilogue == kGated || epilogue == kByteParts);
+}
+
+// How many bytes of each row a consumer writes, and how many at a time.
+ITFS_SHARED_CODE int result_bytes(EpilogueKind epilogue, int width) {
+  return tile_columns(epilogue, width) / column_shares(width) * result_size(epilogue);
+}
+ITFS_SHARED_CODE int store_bytes(EpilogueKind epilogue, int width) {
+  return result_bytes(epilogue, width) % 128 ? 64 : 128;
+}
+// Of one warp.
+ITFS_SHARED_CODE int store_buffer_bytes(EpilogueKind epilogue, int width, int blocks, bool whole) {
+  if (epilogue == kByteParts) return 0;
+  return 16 * (whole ? consumer_blocks(width, blocks) * result_bytes(epilogue, width)
+                     : store_bytes(epilogue, width));
+}
+
+// The weight rows of one copy. A gated consumer has a copy of its own: 64 gate rows, then their 64 up rows.
+ITFS_SHARED_CODE int weight_box_rows(EpilogueKind epilogue, int width, Pairing pairing) {
+  return epilogue == kGated || pairing == kShareWeights ? width : 2 * width;
+}
+ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
+  return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes;
+}
+// Each consumer widens into one of two buffers while it multiplies the other.
+ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
+
+// TMA is slow with a box whose part of a row is no multiple of 32 bytes. So the last step of
+// such a K may start this much earlier, with zeros in one operand for what it repeats.
+ITFS_SHARED_CODE int overlap_bytes(int k_bytes) { return k_bytes > kTileStepBytes ? k_bytes & 16 : 0; }
+
+// A short down keeps all of K of a tile's weights in shared memory, while blocks of rows pass by.
+constexpr int kShortSteps = 2, kShortWidth = 128, kShortBlocks = 6;
+constexpr int kShortWeightStages = 2, kShortRowStages = 5;
+constexpr int kShortWeightBytes = kShortSteps * 2 * kShortWidth * kTileStepBytes,
+              kShortRowBytes = kShortSteps * kTileBlockBytes;
+constexpr int kShortBytes = kShortWeightStages * kShortWeightBytes + kShortRowStages * kShortRowBytes;
+
+// What one warp sends to the block that sums a split tile, and the room for all that a block gets.
+ITFS_SHARED_CODE int partial_bytes(int width, int blocks) {
+  return consumer_blocks(width, blocks) * 16 * consumer_width(width) * 4;
+}
+ITFS_SHARED_CODE int inbox_bytes(int width, int blocks, int split) {
+  return ceil_div(4 * consumers_of(width), split) * (split - 1) * partial_bytes(width, blocks);
+}
+
+struct alignas(8) TwoFloats {
+  float values[2];
+};
+
+// Of two adjacent rows of weights.
+struct Affine {
+  TwoFloats scales, biases;
+};
+
+struct SlotInput {
+  int sources[kTileMaxBlocks * kTileBlockRows];  // source_row() of each row
+  float factors[256];                            // of up: each column's smooth scale
+};
+
+// All that the other warps need to know of one tile.
+struct alignas(16) Slot {
+  union {
+    SlotInput input;
+    float row_weights[kShortBlocks * kTileBlockRows];  // of down, which needs no sources
+  };
+  union {
+    Affine affine[128];
+    float block_scales[kTableSteps][4];  // for each kScaleRows of the weights
+  };
+  Tile tile;
+};
+
+struct alignas(16) StageScales {
+  float x[2 * kTileBlockRows + 4];  // a bulk copy starts and ends at multiples of four rows
+  float w[4];                       // for each kScaleRows
+};
+
+// Shared memory is this, then the stages, the store buffers, and the inbox or the widened weights.
+struct alignas(1024) TileControl {
+  Slot slots[kTileSlots];
+  StageScales scales[kByteOperands ? kTileMaxStages : 1];
+  float largest[2][kConsumerWarps][2 * 16];
+  Barrier full[kTileMaxStages], empty[kTileMaxStages];
+  Barrier placed[kTileSlots], filled[kTileSlots], freed[kTileSlots];
+  Barrier wants_tile, summed[kConsumerWarps];
+};
+
+static_assert(sizeof(TileControl) <= 19 * 1024,
+              "four of the largest 8-bit stages, or a short down, must fit");
+
+}  // namespace itfs

@@ -1,0 +1,164 @@
+// The tile kernel's scheduler warp. It runs ahead of the others, so that none of them waits for a
+// load that depends on another.
+#pragma once
+#include "numbers/tile_cursor.h"
+#include "tile/block.h"
+
+namespace itfs {
+
+template <class Block> ITFS_DEVICE void take_share_of_pair(const Block& block, Tile& tile) {
+  if (block.pairing() == kShareRows) tile.column = 2 * tile.column + cluster_rank();
+  if (block.pairing() != kShareWeights) return;
+  const int half = ceil_div(tile.rows, 2 * kTileBlockRows) * kTileBlockRows;
+  tile.first_row += cluster_rank() * half;
+  tile.rows = cluster_rank() ? greater(tile.rows - half, 0) : lesser(tile.rows, half);
+}
+
+// This block's only tile, when a GEMM is so short that it has one for each cluster.
+template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
+  const int shift = block.p.row_tile_shift, rows = block.p.mm.groups.rows,
+            tile_rows = block.p.blocks * kTileBlockRows;
+  const int first = (cluster_index() & shift) * tile_rows;
+  Tile tile = {0,        0, first, shift ? lesser(rows - first, tile_rows) : rows, cluster_index() >> shift,
+               shift > 0};
+  take_share_of_pair(block, tile);
+  return tile;
+}
+
+// Copies a value for each of a tile's weight rows into one field of the slot's table.
+template <class Block>
+ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, TwoFloats Affine::* field,
+                             const Array& from, int first, int row_stride, float absent) {
+  constexpr int kEach = 2 * Block::kWidth / kLanes;
+  const int lane = lane_index();
+  float* const to = &(slot.affine[lane / 2].*field).values[lane % 2];
+  if (kIsGemm || !from.data) {
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = absent;
+    return;
+  }
+  const int last_row = (block.n() << (Block::kEpilogue == kGated)) - 1;
+  const auto index = [&](int j) {
+    return first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride;
+  };
+  if (from.dtype == kFp32) {
+#pragma unroll
+    for (int j = 0; j < kEach; ++j)
+      copy_float(to + j * 2 * kLanes, static_cast<const float*>(from.data) + index(j));
+    return;
+  }
+  u32 bits[kEach];
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) bits[j] = load_bits(from, index(j));
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
+}
+
+template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, const Tile& tile, Slot& slot) {
+  const Scales& scales = block.p.mm.block_scales;
+  const int lane = lane_index(), first = block.first_step();
+  const float* from = static_cast<const float*>(scales.values.data) + block.block_scale_index(tile, lane % 4);
+#pragma unroll 1
+  for (int step = first + lane / 4; step < block.end_step(); step += kLanes / 4)
+    copy_float(&slot.block_scales[step - first][lane % 4], from + step * scales.column_stride);
+}
+
+// Asks for the scales and factors that a tile needs. Waiting for them would take as long as a short tile.
+template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
+  const Matmul& mm = block.p.mm;
+  const int lane = lane_index(), n = block.n();
+#pragma unroll 1
+  for (int row = lane; Block::kIsDown && row < tile.rows; row += kLanes) {
+    copy_float(slot.row_weights + row, mm.row_weights + tile.first_row + row);
+  }
+  if (block.has_scale_table()) fill_scale_table(block, tile, slot);
+  if (block.p.is_affine) {
+    const Scales& scales = mm.channel_scales;
+    const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
+    fill_affine(block, tile, slot, &Affine::scales, kByteOperands ? scales.values : Array{},
+                tile.group * scales.group_stride, scales.row_stride, alpha);
+    if (!kIsGemm && mm.bias.data)
+      fill_affine(block, tile, slot, &Affine::biases, mm.bias,
+                  tile.group * (n << (Block::kEpilogue == kGated)), 1, 0);
+  }
+#pragma unroll 1
+  for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
+    const int column = block.first_column(tile) + i;
+    slot.input.factors[i] = column >= n          ? 0
+                            : mm.out_smooth.data ? load_float(mm.out_smooth, tile.group * n + column)
+                                                 : 1;
+  }
+}
+
+// Down reads up's rows, and may write over the input of any before them. Returns how many groups are
+// then known to be done.
+ITFS_DEVICE int wait_for_up(const TileParams& p, int group) {
+  const int* offsets = static_cast<const int*>(p.mm.groups.selector.data);
+  const u64 early_rows = offsets[p.early_groups], rows = offsets[p.mm.groups.count];
+  wait_to_reach(p.rows_done, early_rows * p.counts_per_row);
+  if (group < p.early_groups) return p.early_groups;
+  wait_to_reach(p.rows_done + 1, (rows - early_rows) * p.counts_per_row);
+  return kMaxExperts;
+}
+
+// The warps that wait for this one's tiles thereby wait for the previous kernel. But an only tile is
+// placed at once, and each warp that reads memory waits for itself.
+template <class Block> ITFS_DEVICE void schedule(const Block& block) {
+  const TileParams& p = block.p;
+  TileControl& control = block.control;
+  const int lane = lane_index(), clusters = cluster_count();
+  const int column_tiles = ceil_div(block.n(), Block::kTileColumns << (block.pairing() == kShareRows));
+  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (block.pairing() == kShareWeights),
+                    column_tiles);
+  int index = cluster_index(), ready_groups = 0;
+  if (!Block::kIsDown && !block.has_only_tile()) wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Tile tile;
+  // Down waits for tiles of up, so only a block that runs may have one: all of them are claimed.
+  const auto claim = [&] { return lane == 0 ? add_global(p.claimed, 1) : 0; };
+  if (!kIsGemm) {
+    const int claimed = claim();
+    cursor.seek(0, tile);  // fetches the first groups meanwhile
+    index = read_lane(claimed, 0);
+  }
+  Ring ring;
+  for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
+    bool found = ring.index == 0;
+    if (block.has_only_tile()) {
+      tile = only_tile(block);
+    } else {
+      while ((found = cursor.seek(index, tile)) && tile.group < 0) index += clusters;
+      if (found) take_share_of_pair(block, tile);
+    }
+    if (!found) tile.group = -1, tile.rows = 0;
+    if (Block::kIsDown && tile.group >= ready_groups) ready_groups = wait_for_up(p, tile.group);
+
+    int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
+#pragma unroll
+    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) sources[j] = source_row(p.mm, tile, j * kLanes + lane);
+    Slot& slot = control.slots[ring.index];
+    wait(control.freed[ring.index], ring.phase ^ 1);
+#pragma unroll
+    for (int j = 0; !Block::kIsDown && j < 2 * kTileMaxBlocks; ++j)
+      slot.input.sources[j * kLanes + lane] = sources[j];
+    if (lane == 0) slot.tile = tile;
+    arrive(control.placed[ring.index]);
+    if (!found) break;
+    if (block.has_only_tile()) wait_for_previous_kernel();
+    fill_slot(block, tile, slot);
+    arrive_after_copies(control.filled[ring.index]);
+    arrive(control.filled[ring.index]);  // for what it stored itself
+
+    if (!kIsGemm) {
+      // Claimed late, so that the last tiles go to the blocks that are really free.
+      wait(control.wants_tile, phase);
+      index = read_lane(claim(), 0);
+    } else {
+      index += clusters;
+    }
+  }
+  wait_for_copies();
+}
+
+}  // namespace itfs

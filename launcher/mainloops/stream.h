@@ -1,0 +1,118 @@
+// Plans and launches the weight-streaming kernel.
+#pragma once
+#include "mainloops/load.h"
+#include "stream/params.h"
+
+namespace itfs {
+
+struct StreamPlan {
+  StreamRole role;
+  StreamForm form;
+  int rows;  // that a block takes at a time
+  int split_shift, warp_columns;
+  int prefetch_rounds;  // of a GEMM; a round is one batch of each warp
+};
+
+inline bool has_fine_scales(const Matmul& mm) {
+  return mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
+}
+
+// A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
+inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
+  const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 2, routing.tokens);
+  return most <= 8 ? 8 : most <= 16 ? 16 : 24;
+}
+
+// Divides K among more warps until the blocks fill the GPU and are short enough to leave no long tail.
+inline int preferred_split(const Matmul& mm, Load load, int processors, const StreamPlan& plan) {
+  // Narrower blocks stage the activations more often, which costs more when they must be converted.
+  const i64 longest_block =
+      1024 * (kFormat.bits < 16 ? 384 + 128 * i64(load.rows) : 128 + 64 * i64(load.rows));
+  const int enough_blocks = kFormat.bits < 16 ? processors * 8 / 7 : processors * 7 / 4;
+  int shift = 0;
+  for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
+    const i64 blocks = i64(load.groups) * ceil_div(mm.n, plan.warp_columns * kStreamWarps >> shift);
+    const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift;
+    // Two blocks run on an SM at once. A last wave that is under half full wastes most of its time,
+    // which matters when it is the second, or is long.
+    const i64 waves = ceil_div(blocks, 2 * processors);
+    const bool ends_thin = waves > 1 && blocks - (waves - 1) * 2 * processors < processors;
+    const bool wastes = ends_thin && (waves == 2 || (waves <= 4 && block_bytes >= 512 * 1024));
+    if (blocks >= enough_blocks && block_bytes <= longest_block && !wastes) break;
+  }
+  return shift;
+}
+
+inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& routing, Load load,
+                              int processors, Knobs& knobs) {
+  StreamPlan plan = {role, has_fine_scales(mm) ? kFine : kDefault, has_fine_scales(mm) ? 16 : 8};
+  if (role != kDownByToken && !has_fine_scales(mm)) {
+    const bool is_one_row = role == kUp
+                                ? routing.tokens == 1
+                                : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
+    const int rows = preferred_rows(role, routing, load);
+    plan.rows = is_one_row ? knobs.choose_among(1, {8, 1}) : knobs.choose_among(rows, {8, 16, 24});
+  }
+  if (plan.form == kDefault && plan.rows > 8 && (role == kGemm || mm.block_scales.values.data)) {
+    plan.form = kBlocks;
+    if (role != kGemm) plan.rows = 16;
+  }
+  if (kFormat.bits == 4 && role == kDown && plan.rows == 8 && knobs.choose(row_bytes(mm) <= 512, 2))
+    plan.form = kLight;
+  const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
+  plan.warp_columns =
+      mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
+  if (role == kDownByToken) {
+    while (routing.topk << (plan.split_shift + 1) <= kStreamWarps) ++plan.split_shift;
+  } else {
+    plan.split_shift = knobs.choose(preferred_split(mm, load, processors, plan), 4);
+  }
+  if (role == kGemm) plan.prefetch_rounds = knobs.choose_among(2, {0, 1, 2, 4});
+  return plan;
+}
+
+inline int describe(const StreamPlan& plan, char* text, int size) {
+  return snprintf(text, size, "stream(%d x %d, split %d, prefetch %d%s%s)", plan.rows, plan.warp_columns,
+                  1 << plan.split_shift, plan.prefetch_rounds, plan.form == kLight ? ", light" : "",
+                  plan.role == kDownByToken ? ", sums slots" : "");
+}
+
+inline Kernel& stream_kernel(const StreamPlan& plan) {
+  static Kernel defaults[][4] = {
+      // [role][rows / 8]
+      {{"itfs_stream_1"}, {"itfs_stream_8"}, {"itfs_stream_16"}, {"itfs_stream_24"}},
+      {{"itfs_stream_up_1"}, {"itfs_stream_up_8"}, {"itfs_stream_up_16"}, {"itfs_stream_up_24"}},
+      {{}, {"itfs_stream_down_8"}, {"itfs_stream_down_16"}, {"itfs_stream_down_24"}},
+      {{}, {"itfs_stream_down_by_token"}}};
+  static Kernel others[][2] = {{{"itfs_stream_up_blocks"}, {"itfs_stream_down_blocks"}},  // [form][is down]
+                               {{"itfs_stream_up_fine"}, {"itfs_stream_down_fine"}},
+                               {{}, {"itfs_stream_down_light"}}};
+  if (plan.form == kDefault || plan.role == kGemm) return defaults[plan.role][plan.rows / 8];
+  return others[plan.form - kBlocks][plan.role == kDown];
+}
+
+inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan,
+                         bool rows_are_pairs) {
+  const bool by_token = plan.role == kDownByToken;
+  const int pairs = routing.tokens * routing.topk;
+  const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
+  StreamParams p = {mm,
+                    routing,
+                    plan.rows == 1 || pairs < routing.global_experts,
+                    plan.split_shift,
+                    __builtin_ctz(plan.warp_columns),
+                    __builtin_ctz(block_columns)};
+  p.rows_are_pairs = rows_are_pairs;
+  const int round = stream_batch_bytes(plan.rows, plan.form) << plan.split_shift;
+  p.prefetch_bytes = lesser(plan.prefetch_rounds * round, row_bytes(mm));
+
+  const int height = plan.role == kGemm ? mm.groups.count
+                     : by_token         ? routing.tokens
+                     : p.by_pair        ? pairs
+                                        : routing.global_experts;
+  Shape shape = overlapping(ceil_div(mm.n, block_columns), height, kStreamWarps * kLanes);
+  if (stages_more(kIsHopper, plan.rows)) shape.shared_bytes = kStreamLargeSharedBytes;
+  return gpu.launch(stream_kernel(plan), shape, &p, sizeof p);
+}
+
+}  // namespace itfs

@@ -1,0 +1,225 @@
+// Plans Hopper's tile kernel.
+#pragma once
+#include "mainloops/load.h"
+#include "tile/params.h"
+
+namespace itfs {
+
+constexpr int kTileSharedBytes = 227 * 1024;
+
+struct TilePlan {
+  EpilogueKind epilogue;
+  int width, blocks, split;
+  Pairing pairing;
+  int stages, prefetch_steps;
+  bool stores_whole, only_tile, read_once, fetch_256, is_short_down;
+};
+
+inline EpilogueKind epilogue_of(const Matmul& mm) {
+  if (mm.activation != kNoActivation) return mm.gated ? kGated : kUngated;
+  return mm.out_dtype == kInt8 ? kByteParts : kPlain;
+}
+// Of a row, as wgmma takes it.
+inline i64 operand_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kOperand)) / 8; }
+inline int steps_of(const Matmul& mm) { return ceil_div(operand_bytes(mm), kTileStepBytes); }
+
+// wgmma needs both operands in one dtype, and a scale that holds for a whole step and kScaleRows rows.
+inline bool tile_can_multiply(const Matmul& mm) {
+  const Scales& scales = mm.block_scales;
+  if (!ITFS_HAS_TILE) return false;
+  return !scales.values.data ||
+         (1 << scales.column_shift == kScaleBlock && 1 << scales.row_shift >= kScaleRows &&
+          (!mm.gated || mm.n % kScaleRows == 0));
+}
+
+inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
+  return i64(load.groups) * ceil_div(load.rows, blocks * kTileBlockRows) *
+         ceil_div(mm.n, tile_columns(epilogue_of(mm), width));
+}
+
+// A cluster must fit within one GPC, so those of over two blocks leave some SMs out.
+inline int clusters_at_once(int processors, int size) {
+  return greater((size <= 2 ? processors : processors * 7 / 8) / size, 1);
+}
+
+// An estimate in clock cycles, fitted to an H100 and only good for ranking shapes.
+inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, int blocks, int split) {
+  constexpr int kStepOverhead = 100, kTileOverhead = 600, kSplitOverhead = 500;
+  constexpr int kFromL2 = 48, kFromMemory = 13, kFromCluster = 8;  // bytes that an SM gets in a cycle
+  const int row_tiles = ceil_div(load.rows, blocks * kTileBlockRows), rows = ceil_div(load.rows, row_tiles);
+  const int live_blocks = ceil_div(rows, kTileBlockRows);
+  const int step =
+      greater(live_blocks * 4 * width + kStepOverhead, stage_bytes(width, live_blocks) / kFromL2);
+  const i64 waves = ceil_div(count_tiles(mm, load, width, blocks), clusters_at_once(processors, split));
+  const i64 multiplying =
+      waves * (ceil_div(steps_of(mm), split) * step + kTileOverhead + 4 * width * live_blocks);
+  const i64 reading = load.groups * i64(mm.n) * steps_of(mm) * kWeightStepBytes / (kFromMemory * processors);
+  const int summing =
+      split > 1 ? kSplitOverhead + rows * 2 * width * 4 * (split - 1) / split / kFromCluster : 0;
+  return greater(multiplying, reading) + lesser(multiplying, reading) / 4 + summing;
+}
+
+inline int fixed_bytes(const TilePlan& plan) {
+  return sizeof(TileControl) +
+         4 * consumers_of(plan.width) *
+             store_buffer_bytes(plan.epilogue, plan.width, plan.blocks, plan.stores_whole) +
+         inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
+}
+
+inline int stages_that_fit(const TilePlan& plan) {
+  return lesser((kTileSharedBytes - fixed_bytes(plan)) / stage_bytes(plan.width, plan.blocks),
+                kTileMaxStages);
+}
+
+// A split tile needs a cluster of its own, so the host must be able to count the tiles.
+inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
+  if (split == 1) return true;
+  const i64 tiles = count_tiles(mm, {mm.groups.count, mm.groups.rows}, width, blocks);
+  return is_one_of(mm.groups.layout, kBatched, kMasked) &&
+         (split - 1) * ceil_div(steps_of(mm), split) < steps_of(mm) && tiles <= 4096 &&
+         stages_that_fit({kPlain, width, blocks, split}) >= 3;
+}
+
+// Chooses the width, the blocks of rows and, for a GEMM, the split of K.
+inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
+                             TilePlan& plan) {
+  constexpr int kWidths[] = {128, 64, 96, 32};
+  // Routing is uneven, so a MoE tile leaves room for more than the mean.
+  const int most_rows = is_gemm ? load.rows : load.rows + load.rows / 2;
+  plan.blocks = lesser(ceil_div(most_rows, kTileBlockRows), int(kTileMaxBlocks));
+  if (mm.groups.layout != kContiguous) plan.blocks = 1 + knobs.choose(plan.blocks - 1, kTileMaxBlocks);
+
+  const int widths = is_up(plan.epilogue) ? 1 : is_gemm ? 4 : 2;
+  // Only tiles that leave SMs idle are worth splitting.
+  const auto best_split = [&](int width, i64& least) {
+    const i64 tiles = count_tiles(mm, load, width, plan.blocks);
+    int best = 1;
+    least = tile_cycles(mm, load, processors, width, plan.blocks, 1);
+    const bool may_split = is_gemm && !(divides_rows(width) && plan.blocks == 1);  // or one consumer sums all
+    for (int split = 2; may_split && split <= 6 && tiles <= clusters_at_once(processors, split); ++split) {
+      const i64 cycles = tile_cycles(mm, load, processors, width, plan.blocks, split);
+      if (cycles < least && can_split(mm, width, plan.blocks, split)) best = split, least = cycles;
+    }
+    return best;
+  };
+  int best = 0, splits[4] = {1};
+  i64 cycles[4];
+  for (int i = 0; widths > 1 && i < widths; ++i) {
+    splits[i] = best_split(kWidths[i], cycles[i]);
+    if (cycles[i] < cycles[best]) best = i;
+  }
+  // While memory sets the pace, narrow tiles only shorten the last wave, unless their ends are most of them.
+  if (widths == 2 && load.rows > 16 && load.rows <= 128 && steps_of(mm) > 4) best = 1;
+  if (widths > 1) best = knobs.choose(best, widths);
+  plan.width = kWidths[best];
+  plan.split = is_gemm ? 1 + knobs.choose(splits[best] - 1, 8) : 1;
+  ITFS_REQUIRE(can_split(mm, plan.width, plan.blocks, plan.split), "this call can't split K %d ways",
+               plan.split);
+  return 0;
+}
+
+inline int cluster_size(const TilePlan& plan) { return plan.pairing == kAlone ? plan.split : 2; }
+
+inline int column_tiles(const Matmul& mm, const TilePlan& plan) {
+  return ceil_div(mm.n, tile_columns(plan.epilogue, plan.width) << (plan.pairing == kShareRows));
+}
+
+inline int row_tiles(const Matmul& mm, const TilePlan& plan) {
+  return ceil_div(mm.groups.rows, plan.blocks * kTileBlockRows << (plan.pairing == kShareWeights));
+}
+
+inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors) {
+  const int most_row_tiles = plan.pairing == kShareWeights ? 1 : 2;  // a pair's two halves are its two
+  return mm.groups.layout == kBatched && mm.groups.count == 1 && row_tiles(mm, plan) <= most_row_tiles &&
+         (plan.split > 1 || row_tiles(mm, plan) * column_tiles(mm, plan) * cluster_size(plan) <= processors);
+}
+
+// Two SMs share a port to L2, which can't feed both at full rate unless they share what it brings.
+inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
+  const int tile_rows = plan.blocks * kTileBlockRows;
+  if (plan.split > 1 || load.rows <= greater(tile_rows, 128) || processors < 2) return kAlone;
+  // Over a long K, a fourth stage does as much, and the blocks need not keep in step.
+  if (load.rows > 1024 && steps_of(mm) > 32 && mm.groups.layout == kBatched) return kAlone;
+  const bool pairs_fill =
+      load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
+  return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
+}
+
+// Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
+// Memory likes long reads, but they cost L2 time that many rows, or rows that straddle lines, can't spare.
+inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs& knobs, TilePlan& plan) {
+  const i64 k_bytes = operand_bytes(mm), all_rows = i64(load.groups) * load.rows;
+  const bool is_light = all_rows * (2 * mm.n + k_bytes) < 12 << 20;
+  const int most_rows = !kByteOperands ? 128 : is_up(plan.epilogue) ? 96 : 64;
+  const bool reads_long = is_gemm ? load.rows > 1024 && steps_of(mm) <= 16
+                                  : k_bytes % kLineBytes == 0 && (is_light || load.rows <= most_rows);
+  const bool has_many_results =
+      8 * load.rows > k_bytes && all_rows * mm.n * result_size(plan.epilogue) > 28 << 20;
+  const bool floods = !is_gemm && ((!is_up(plan.epilogue) && has_many_results) ||
+                                   (!kByteOperands && !is_light && load.rows > 64));
+  const int cache = knobs.choose(!floods + 2 * reads_long, 4);
+  plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
+}
+
+// The short down takes scales of the weights from one table: by channel, or by block in FP32.
+inline bool can_be_short(const Matmul& mm) {
+  const Array& by_block = mm.block_scales.values;
+  return !kWidensWeights && steps_of(mm) <= kShortSteps && !mm.bias.data &&
+         (by_block.data ? by_block.dtype == kFp32 : bool(mm.channel_scales.values.data));
+}
+
+inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
+                     TilePlan& plan) {
+  plan = {epilogue_of(mm)};
+  if (plan.epilogue == kByteParts && can_be_short(mm) && knobs.choose(true, 2)) {
+    plan = {kByteParts, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
+    plan.is_short_down = true;
+    choose_cache_hints(mm, is_gemm, load, knobs, plan);
+    return 0;
+  }
+  ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
+
+  if (is_gemm) plan.pairing = Pairing(knobs.choose(preferred_pairing(mm, load, processors, plan), 3));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
+  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
+               "contiguous tiles can't share weights");
+
+  choose_cache_hints(mm, is_gemm, load, knobs, plan);
+
+  // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
+  const bool ends_often = plan.pairing != kAlone && kByteOperands && plan.width == 128 &&
+                          count_tiles(mm, load, plan.width, plan.blocks) > 3 * processors &&
+                          (plan.pairing == kShareWeights || steps_of(mm) <= 16);
+  const int most_stages = stages_that_fit(plan);
+  plan.stores_whole = true;
+  const bool is_free = stages_that_fit(plan) >= lesser(most_stages, plan.width > 32 ? 4 : 6);
+  if (!always_stores_whole(plan.epilogue)) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
+  plan.stages = stages_that_fit(plan);
+  ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
+  plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
+  if (plan.only_tile) {
+    // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
+    const int stages = plan.width > 64 ? 3 : plan.width > 32 ? 4 : 6;
+    plan.stages = lesser(plan.stages, knobs.choose_among(stages, {3, 4, 6, 8, 10}));
+    const bool is_long = steps_of(mm) >= 24 * plan.split;
+    plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : is_long ? 8 : 4, {0, 2, 4, 8, 16});
+  } else if (!is_gemm) {
+    plan.stages = lesser(plan.stages, knobs.choose_among(4, {3, 4, 6}));
+    if (is_up(plan.epilogue))
+      plan.prefetch_steps = knobs.choose_among(2 * load.groups > mm.groups.count ? 2 : 0, {0, 2, 4, 8});
+  }
+  return 0;
+}
+
+inline int describe(const TilePlan& plan, char* text, int size) {
+  const char* const kPairings[] = {"", ", shares rows", ", shares weights"};
+  return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s)",
+                  plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
+                  plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
+                  plan.epilogue == kByteParts ? ", bytes"
+                  : plan.stores_whole         ? ", stores whole"
+                                              : "",
+                  plan.is_short_down ? ", short" : "");
+}
+
+}  // namespace itfs

@@ -1,0 +1,110 @@
+// Chooses a MoE layer's mainloop and knobs on a GPU.
+#pragma once
+#include "mainloops/bulk.h"
+#include "mainloops/staged.h"
+#include "mainloops/stream.h"
+#include "mainloops/tile_plan.h"
+#include "moe/layer.h"
+
+namespace itfs {
+
+struct Plan {
+  int mainloop;
+  Layer layer;
+  StreamPlan stream[2];  // up, then down
+  bool is_bulk;          // stream takes these plans instead
+  BulkPlan bulk[2];
+  StagedMode staged[2];
+  TilePlan tile[2];
+  bool sorts_input;  // for the tile mainloop, which otherwise gathers it
+};
+
+inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
+  const Routing& routing = plan.layer.routing;
+  const int pairs = routing.tokens * routing.topk;
+  ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d",
+               kStreamMaxPairs, pairs);
+  default_bulk(plan.bulk, plan.layer, load, processors);
+  plan.is_bulk =
+      bulk_rows(plan.bulk) && knobs.choose(prefers_bulk(plan.bulk, plan.layer, load, processors), 2);
+  if (plan.is_bulk) return plan_bulk(plan.bulk, plan.layer, load, processors, knobs);
+  // Summing by token saves a launch, but reads an expert again for each token that chose it.
+  const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
+  const bool is_short =
+      plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
+  const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data && is_short, 2);
+  plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
+  plan.stream[1] =
+      plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
+  return 0;
+}
+
+// A copy of the input for each pair costs memory's time once. Gathering costs the tensor cores' time in
+// each column of tiles, which shows only when there are rows enough to keep them busy.
+inline bool prefers_sorted_input(const Matmul& up, Load load) {
+  return load.rows > 96 && up.n << up.gated >= (kByteOperands ? 2048 : 8192);
+}
+
+// Results that L2 can't hold go to memory and back, which for narrow experts takes longer than reading
+// their weights. As bytes they gain an error that is small beside that of 8-bit activations.
+inline bool prefers_byte_parts(const Matmul& down, Load load) {
+  const i64 bytes = i64(load.groups) * load.rows * down.n * 2;
+  // The narrowest experts gain some 3% or more well before that.
+  if (can_be_short(down) && load.rows >= 16) return bytes >= 8 << 20;
+  return bytes > 24 << 20 && down.k <= 4096;
+}
+
+// Where the tile kernel is the other choice. Streaming starts sooner but reads a little more slowly, and
+// a popular expert, which may have a row for every token, reads its weights again for every eight.
+inline int most_streamed_rows(const Layer& layer, Load load) {
+  if (kWidensWeights) return 16;
+  const i64 weights = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) * 8 / kFormat.bits;
+  if (weights < 256 << 20) return 4;
+  if (layer.routing.tokens > 16) return 0;
+  return weights < 1 << 30 ? 2 : 1;
+}
+
+inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
+  plan.layer = layer_of(a), plan.sorts_input = false;
+  const Layer& layer = plan.layer;
+  const Load load = load_of(layer.routing);
+  const bool can_tile =
+      tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kFormat.has_narrow_input && a.a16);
+  const bool few_rows =
+      a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
+  const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
+  plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
+  ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
+
+  if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
+    ITFS_TRY(plan_streams(plan, load, processors, knobs));
+  } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
+    ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
+    ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
+    if (kByteOperands && !a.batch_invariant && a.hidden % kPartScaleColumns == 0 &&
+        knobs.choose(prefers_byte_parts(layer.down, load), 2))
+      plan.layer.down.out_dtype = kInt8;
+    ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+    // Smoothing differs by expert, so each pair needs its own row anyway.
+    plan.sorts_input = layer.up.x.smooth.data || knobs.choose(prefers_sorted_input(layer.up, load), 2);
+  } else {
+    ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
+    plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);
+  }
+  ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
+  return 0;
+}
+
+inline void describe(const Plan& plan, char* text, int size) {
+  for (int i = 0, used = 0; i < 2; ++i) {
+    used += snprintf(text + used, size - used, i ? ", down " : plan.sorts_input ? "sorted up " : "up ");
+    if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
+      used += plan.is_bulk ? describe(plan.bulk[i], text + used, size - used)
+                           : describe(plan.stream[i], text + used, size - used);
+    }
+    if (plan.mainloop == ITFS_MAINLOOP_STAGED) used += describe(plan.staged[i], text + used, size - used);
+    if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
+  }
+}
+
+}  // namespace itfs

@@ -1,0 +1,27 @@
+// moe_sorting on a GPU.
+#pragma once
+#include "routing/sorting_params.h"
+
+namespace itfs {
+
+static Kernel sorting_kernel{"itfs_sorting_kernel"};
+
+inline int run(const itfs_sorting_args& a) {
+  Gpu gpu;
+  ITFS_TRY(gpu.open(a.device, a.stream));
+  const int pairs = a.tokens * a.topk, length = sorted_length(a);
+  const SortingParams p = {routing_of(a, a.experts),
+                           a.block_size,
+                           length,
+                           static_cast<int*>(a.sorted_token_ids),
+                           static_cast<float*>(a.sorted_weights),
+                           static_cast<int*>(a.sorted_expert_ids),
+                           static_cast<int*>(a.num_valid_ids),
+                           a.num_valid_count};
+  // One warp of each block places pairs, so its share is kept short; all its threads write padding.
+  const int wanted = greater(pairs / (4 * kLanes), length / (8 * kSortingThreads)) + 1;
+  return gpu.launch(sorting_kernel, overlapping(lesser(wanted, gpu.processors()), 1, kSortingThreads), &p,
+                    sizeof p);
+}
+
+}  // namespace itfs

@@ -1,0 +1,285 @@
+// Takes the place of kernels/arch/intrinsics.h on the host, with either vendor's lanes and FP8.
+#pragma once
+#include "arch/fibers.h"
+#include "arch/target.h"
+
+#define ITFS_DEVICE inline
+#define ITFS_BLOCK_SHARED static thread_local
+#define ITFS_DYNAMIC_SHARED(Type, name) \
+  Type* const name = reinterpret_cast<Type*>(emulator::dynamic_shared(emulator::block_rank()))
+// `bytes` is 0 where the driver was not told the argument's size.
+#define ITFS_KERNEL(name, Params, block_threads, blocks_per_sm)                                          \
+  static void name##_body(const Params& p);                                                              \
+  extern "C" __attribute__((visibility("default"))) const char* name(const void* argument, size_t bytes, \
+                                                                     const emulator::Launch* launch) {   \
+    if (bytes && bytes != sizeof(Params)) return "the argument's size is not the kernel's";              \
+    if (launch->threads != (block_threads)) return "the block's size is not the kernel's";               \
+    static Params p;                                                                                     \
+    memcpy(&p, argument, sizeof p);                                                                      \
+    return emulator::run([] { name##_body(p); }, *launch);                                               \
+  }                                                                                                      \
+  static void name##_body(const Params& p)
+
+namespace itfs {
+
+// ---- Threads
+
+#if ITFS_AMD
+using LaneMask = u64;
+#else
+using LaneMask = u32;
+#endif
+
+inline int thread_index() { return emulator::thread_index(); }
+inline int block_x() { return emulator::cluster_start.x + emulator::block_rank(); }
+inline int block_y() { return emulator::cluster_start.y; }
+inline int grid_x() { return emulator::current.grid.x; }
+inline int count_lanes(LaneMask mask) { return __builtin_popcountll(mask); }
+inline int add_shared(int* counter, int value) { return (*counter += value) - value; }
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
+inline void sync_block() {
+  emulator::Meeting& meeting = emulator::block_meetings[emulator::block_rank()];
+  emulator::arrive_at(meeting);
+  emulator::wait_at(meeting);
+}
+
+// Pauses until the whole warp is here, and then runs Operands::apply once for all of its lanes.
+template <class Operands> Operands in_warp(Operands operands) {
+  emulator::with_warp([](void* const* all) { Operands::apply(reinterpret_cast<Operands* const*>(all)); },
+                      &operands);
+  return operands;
+}
+
+struct Vote {
+  bool mine;
+  LaneMask all;
+
+  static void apply(Vote* const* lanes) {
+    LaneMask all = 0;
+    for (int lane = 0; lane < kLanes; ++lane) all |= LaneMask(lanes[lane]->mine) << lane;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane]->all = all;
+  }
+};
+
+struct Shuffle {
+  int value, from, result;
+
+  static void apply(Shuffle* const* lanes) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      lanes[lane]->result = lanes[lanes[lane]->from & (kLanes - 1)]->value;
+  }
+};
+
+inline LaneMask ballot(bool vote) { return in_warp(Vote{vote, 0}).all; }
+inline int read_lane(int value, int lane) { return in_warp(Shuffle{value, lane, 0}).result; }
+inline int read_xor_lane(int value, int mask) { return read_lane(value, thread_index() % kLanes ^ mask); }
+
+// ---- Memory
+
+template <int kWords> void load_streaming(u32* words, const u8* from) {
+  if (reinterpret_cast<u64>(from) % (4 * kWords)) emulator::fail("misaligned load");
+  memcpy(words, from, 4 * kWords);
+}
+
+// Spoils the destination, which holds nothing certain until the copy lands. No source means zeros.
+inline emulator::Copy start_copy(void* to, const void* from, int bytes) {
+  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % bytes) emulator::fail("misaligned copy");
+  emulator::Copy copy = {to, bytes};
+  if (from) memcpy(copy.values, from, bytes);
+  memset(to, 0xFF, bytes);
+  return copy;
+}
+
+inline std::vector<emulator::Copy>& own_copies() { return emulator::fibers[emulator::running].copies; }
+
+inline void copy_16_bytes(void* to, const void* from, bool live) {
+  own_copies().push_back(start_copy(to, live ? from : nullptr, 16));
+}
+
+inline void copy_float(void* to, const float* from) { own_copies().push_back(start_copy(to, from, 4)); }
+
+inline void wait_for_copies() {
+  for (const emulator::Copy& copy : own_copies()) copy.land();
+  own_copies().clear();
+}
+
+inline void prefetch(const u8* from, int bytes) {
+  if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");
+}
+
+inline void sync_warp() { ballot(true); }
+
+inline void discard_line(const u8* line) {
+  if (reinterpret_cast<u64>(line) % 128) emulator::fail("a misaligned discard");
+  memset(const_cast<u8*>(line), 0xff, 128);
+}
+
+// ---- Numbers
+
+inline float as_float(u32 bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+inline u32 as_bits(float value) {
+  u32 bits;
+  memcpy(&bits, &value, 4);
+  return bits;
+}
+
+inline float round_to_even(float value) { return __builtin_rintf(value); }
+inline float min_float(float a, float b) { return __builtin_fminf(a, b); }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float magnitude(float value) { return __builtin_fabsf(value); }
+inline float fast_exp2(float value) { return __builtin_exp2f(value); }
+inline float fast_reciprocal(float value) { return 1 / value; }
+
+inline u32 permute(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const signed char byte = (u64(high) << 32 | low) >> 8 * (selector & 7);
+    picked |= u32(u8(selector & 8 ? byte >> 7 : byte)) << 8 * i;
+  }
+  return picked;
+}
+
+template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) { return permute(low, high, kSelector & 0x7777); }
+template <u32 kMask, u32 kFlips> u32 mask_and_flip(u32 word) { return (word & kMask) ^ kFlips; }
+
+// FP16 or either FP8.
+struct Format {
+  int sign_bit, mantissa_bits, bias;
+  u32 largest, nan;
+
+  float decode(u32 bits) const {
+    const u32 size = bits & ((1 << sign_bit) - 1), exponent = size >> mantissa_bits;
+    const u32 mantissa = size - (exponent << mantissa_bits);
+    const bool infinite = sign_bit == 15 && size == largest + 1;
+    if (bits == nan || (size > largest && !infinite)) return __builtin_nanf("");
+    const float step = as_float((127 + greater(exponent, 1u) - bias - mantissa_bits) << 23);
+    const float value = infinite ? __builtin_inff() : (mantissa + (exponent ? 1 << mantissa_bits : 0)) * step;
+    return bits >> sign_bit ? -value : value;
+  }
+
+  // Rounds to nearest even, and saturates.
+  u32 encode(double value) const {
+    if (value != value) return nan;
+    const double size = lesser(__builtin_fabs(value), double(decode(largest)));
+    const int exponent = greater(size ? __builtin_ilogb(size) : -bias, 1 - bias);
+    const u32 steps = __builtin_rint(__builtin_ldexp(size, mantissa_bits - exponent));
+    const u32 bits = (((exponent + bias - 1) << mantissa_bits) + steps) | !!__builtin_signbit(value)
+                                                                              << sign_bit;
+    return bits == nan ? 0 : bits;  // fnuz has no -0
+  }
+};
+
+constexpr Format kFp16Format = {15, 10, 15, 0x7bff, 0x7fff};
+constexpr Format kFp8Format =
+    kNativeFp8 == kFp8fnuz ? Format{7, 3, 8, 0x7f, 0x80} : Format{7, 3, 7, 0x7e, 0x7f};
+
+// Every value of a dtype, since the matrix core decodes thousands for each call.
+template <Dtype kDtype> struct Table {
+  float values[1 << bits_of(kDtype)];
+
+  Table() {
+    for (u32 bits = 0; bits < 1 << bits_of(kDtype); ++bits) {
+      const Format& format = kDtype == kFp16 ? kFp16Format : kFp8Format;
+      values[bits] = kDtype == kBf16   ? as_float(bits << 16)
+                     : kDtype == kInt8 ? int8_t(bits)
+                                       : format.decode(bits);
+    }
+  }
+};
+template <Dtype kDtype> const Table<kDtype> kTable;
+
+inline float fp16_to_float(u16 bits) { return kTable<kFp16>.values[bits]; }
+
+inline u32 fma_fp16x2(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    const double product = double(fp16_to_float(a >> shift)) * fp16_to_float(b >> shift);
+    return kFp16Format.encode(product + fp16_to_float(c >> shift)) << shift;
+  };
+  return half(0) | half(16);
+}
+
+template <Dtype kDtype> u32 pack_pair(float low, float high) {
+  const auto bf16 = [](float value) {
+    return value != value ? 0x7fff : (as_bits(value) + 0x7fff + (as_bits(value) >> 16 & 1)) >> 16;
+  };
+  if (kDtype == kBf16) return bf16(low) | bf16(high) << 16;
+  return kFp16Format.encode(low) | kFp16Format.encode(high) << 16;
+}
+
+inline void native_fp8_to_fp16(u32 word, u32* wide) {
+  if (kNativeFp8 == kNoDtype) emulator::fail("this GPU converts no FP8");
+  for (int i = 0; i < 2; ++i, word >>= 16)
+    wide[i] = pack_pair<kFp16>(kFp8Format.decode(word & 0xff), kFp8Format.decode(word >> 8 & 0xff));
+}
+
+inline u16 pack_native_fp8(float low, float high) {
+  if (kNativeFp8 == kNoDtype) emulator::fail("this GPU converts no FP8");
+  return kFp8Format.encode(low) | kFp8Format.encode(high) << 8;
+}
+
+// ---- The matrix core, with the register layouts of the vendors' ISA guides
+
+#if ITFS_AMD
+constexpr int kMmaTokens = 16, kLaneRows = 1;
+
+inline int mma_line(int lane) { return lane % 16; }
+inline int mma_quarter(int lane) { return lane / 16; }
+inline int mma_accum_row(int lane, int i) { return lane / 16 * 4 + i; }
+inline int mma_accum_token(int lane, int) { return lane % 16; }
+#else
+constexpr int kMmaTokens = 8, kLaneRows = 2;
+
+inline int mma_line(int lane) { return lane / 4; }
+inline int mma_quarter(int lane) { return lane % 4; }
+inline int mma_accum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
+inline int mma_accum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
+#endif
+
+// A lane brings a quarter of kDepth for each of its rows.
+template <Dtype kDtype, int kDepth> struct MatrixProduct {
+  float* accums;
+  const u32 *w, *x;
+
+  static float element(const u32* words, int i) {
+    constexpr int kBits = bits_of(kDtype);
+    return kTable<kDtype>.values[words[i * kBits / 32] >> i * kBits % 32 & ((1 << kBits) - 1)];
+  }
+
+  __attribute__((optimize("O3"), flatten, no_sanitize("alignment", "bounds"))) static void apply(
+      MatrixProduct* const* lanes) {
+    constexpr int kQuarter = kDepth / 4;
+    float w[16][kDepth], x[kDepth][kMmaTokens], products[16][kMmaTokens] = {};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < kQuarter; ++i) {
+        const int line = mma_line(lane), k = mma_quarter(lane) * kQuarter + i;
+        for (int r = 0; r < kLaneRows; ++r) w[line + 8 * r][k] = element(lanes[lane]->w, r * kQuarter + i);
+        x[k][line] = element(lanes[lane]->x, i);
+      }
+    }
+    for (int row = 0; row < 16; ++row)
+      for (int k = 0; k < kDepth; ++k)
+        for (int token = 0; token < kMmaTokens; ++token) products[row][token] += w[row][k] * x[k][token];
+    for (int lane = 0; lane < kLanes; ++lane)
+      for (int i = 0; i < 4; ++i)
+        lanes[lane]->accums[i] += products[mma_accum_row(lane, i)][mma_accum_token(lane, i)];
+  }
+};
+
+template <Dtype kDtype, int kWords>
+void mma_words(float (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+  static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
+  in_warp(MatrixProduct<kDtype, 4 * kWords * 32 / bits_of(kDtype)>{accums, w[0], x});
+}
+
+template <Dtype kDtype> void mma(float (&accums)[4], const u32 (&w)[kLaneRows][2], u32 x0, u32 x1) {
+  mma_words<kDtype, 2>(accums, w, {x0, x1});
+}
+
+}  // namespace itfs
