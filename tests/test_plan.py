@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from itfs.abi import Layout, Mainloop
+from itfs.abi import Dtype, Layout, Mainloop
 from itfs.catalogue import Config
 from itfs.modes import MODES
 from itfs.ops.gemm.checks import SELECTORS, mm_problem, scaled_problem
@@ -180,6 +180,26 @@ def test_a_wrong_tactic_is_refused(arch, make):
     if arch != "sm_90a":
         with pytest.raises(ValueError, match="the tile mainloop needs sm_90a"):
             plan(many, arch, Mainloop.TILE)
+
+
+def test_a_tactic_means_the_same_with_a_bias_or_is_refused():
+    """A tuned tactic serves calls with and without w2_bias, though only the latter have the short down."""
+    plain = moe("fp8", 4096, inter=256)
+    biased = dataclasses.replace(
+        plain,
+        arguments={**plain.arguments, "w2_bias": torch.zeros(1)},
+        sizes={**plain.sizes, "w2_bias_dtype": Dtype.FP32},
+    )
+    served = 0
+    for tuned_on, applied_to in ((plain, biased), (biased, plain)):
+        for tactic in tactics(tuned_on, "sm_90a"):
+            try:
+                description = plan(applied_to, "sm_90a", tactic).description
+            except ValueError:
+                continue
+            assert description == plan(tuned_on, "sm_90a", tactic).description
+            served += mainloop_of(tactic) == Mainloop.TILE
+    assert served
 
 
 @ON_EACH_FAMILY

@@ -1,46 +1,91 @@
-// A tactic is a mainloop and a setting for each knob that its plan asks about, in order: a byte,
-// then four bits a knob. Zero leaves the choice to the plan's heuristic.
+// A tactic's low byte is a mainloop. Each of that mainloop's knobs has a fixed place in the bits above,
+// which holds 1 + the index of a value, or zero to leave the choice to the plan's heuristic.
 #pragma once
+#include "common/matmul.h"
 #include "core/status.h"
 
 namespace itfs {
 
+constexpr int kMainloopBits = 8, kTacticBits = 63, kMostKnobValues = 8;
+
+struct Knob {
+  int shift, bits, count;
+  int values[kMostKnobValues];
+};
+
+// A knob that a layer's two matmuls set apart. A GEMM uses down's place.
+struct MatmulKnob {
+  Knob up, down;
+
+  const Knob& operator[](const Matmul& mm) const { return mm.activation != kNoActivation ? up : down; }
+};
+
+// Never defined, so that the compiler's error names the cause.
+void a_tactic_has_no_room_for_this_knob();
+
+// Gives out the places. A mainloop's knobs are the members of a constexpr struct that derives from this.
+struct KnobLayout {
+  int end = kMainloopBits;
+
+  template <int kCount> constexpr Knob add(const int (&values)[kCount]) {
+    static_assert(kCount >= 2 && kCount <= kMostKnobValues);
+    Knob knob = {end, 32 - __builtin_clz(kCount), kCount, {}};
+    for (int i = 0; i < kCount; ++i) knob.values[i] = values[i];
+    if ((end += knob.bits) > kTacticBits) a_tactic_has_no_room_for_this_knob();
+    return knob;
+  }
+
+  template <int kCount> constexpr MatmulKnob add_for_each_matmul(const int (&values)[kCount]) {
+    const Knob up = add(values);
+    return {up, add(values)};
+  }
+
+  constexpr Knob add_switch() { return add({0, 1}); }
+};
+
+// Answers a plan's questions from a tactic, and records the answers as a tactic that leaves nothing open.
 class Knobs {
  public:
   explicit Knobs(i64 tactic) : asked_(tactic) {}
 
   int mainloop(int preferred) { return chosen_ = asked_ & 255 ? asked_ & 255 : preferred; }
 
-  // One of 0 to options - 1.
-  int choose(int preferred, int options) {
-    const int asked = asked_ >> shift_of(count_) & 15;
-    const int value = asked && asked <= options ? asked - 1 : preferred;
-    chosen_ |= i64(value + 1) << shift_of(count_);
-    in_range_ &= asked <= options;
-    options_[count_++] = options;
-    return value;
+  // One of the knob's values, or of its first `offered`. `preferred` must be among them.
+  int choose(const Knob& knob, int preferred, int offered = kMostKnobValues) {
+    const int options = lesser(offered, knob.count);
+    const i64 place = i64((1 << knob.bits) - 1) << knob.shift;
+    int index = int((asked_ & place) >> knob.shift) - 1;
+    if (index < 0) {
+      for (index = 0; index < options && knob.values[index] != preferred;) ++index;
+    }
+    if (index >= options) return in_range_ = false, preferred;
+    if (!(used_ & place)) questions_[count_++] = {knob.shift, options};
+    used_ |= place;
+    chosen_ |= i64(index + 1) << knob.shift;
+    return knob.values[index];
   }
 
-  // One of `values`, which hold `preferred`.
-  template <int kCount> int choose_among(int preferred, const int (&values)[kCount]) {
-    int index = 0;
-    while (values[index] != preferred) ++index;
-    return values[choose(index, kCount)];
-  }
-
-  bool understood() const { return in_range_ && asked_ >> shift_of(count_) == 0; }
+  // False if the tactic sets a knob past its last value, or one that this call's plan doesn't ask about.
+  bool understood() const { return in_range_ && !(asked_ & ~used_); }
   i64 tactic() const { return chosen_; }
+
+  // The knobs that the plan asked about, in that order.
   int count() const { return count_; }
-  int options(int knob) const { return options_[knob]; }
-  // The tactic that fixes one knob and leaves the rest to the heuristic.
-  i64 varied(int knob, int value) const { return (chosen_ & 255) | i64(value + 1) << shift_of(knob); }
+  int options(int question) const { return questions_[question].options; }
+  // The tactic that fixes one of them and leaves the rest to the heuristic.
+  i64 varied(int question, int index) const {
+    return (chosen_ & 255) | i64(index + 1) << questions_[question].shift;
+  }
 
  private:
-  static int shift_of(int knob) { return 8 + 4 * knob; }
+  struct Question {
+    int shift, options;
+  };
 
   const i64 asked_;
-  i64 chosen_ = 0;
-  int count_ = 0, options_[13];
+  i64 chosen_ = 0, used_ = 255;
+  Question questions_[(kTacticBits - kMainloopBits) / 2];  // a knob takes at least two bits
+  int count_ = 0;
   bool in_range_ = true;
 };
 

@@ -124,13 +124,14 @@ inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
 
 inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int processors, Knobs& knobs) {
   for (BulkPlan& plan : plans) {
-    plan.split_shift = knobs.choose(plan.split_shift, 4);
-    ITFS_REQUIRE(fit(plan, plan.role == kUp ? layer.up : layer.down, layer.routing, kBulkSharedBytes),
+    const Matmul& mm = plan.role == kUp ? layer.up : layer.down;
+    plan.split_shift = knobs.choose(kStreamKnobs.bulk_split_shift[mm], plan.split_shift);
+    ITFS_REQUIRE(fit(plan, mm, layer.routing, kBulkSharedBytes),
                  "that split leaves too little shared memory");
   }
   // Sharing leaves fewer stages, so it pays only while the change of kernel is much of the time.
   const bool is_short = load.groups * layer.up.w_group_stride < processors * (i64(512) << 10);
-  if (knobs.choose(is_short, 2)) share_processors(plans, layer, load);
+  if (knobs.choose(kStreamKnobs.bulk_shares_processors, is_short)) share_processors(plans, layer, load);
   return 0;
 }
 

@@ -5,6 +5,12 @@
 
 namespace itfs {
 
+struct StagedKnobs : KnobLayout {
+  MatmulKnob shape = add_for_each_matmul({0, 1, 2, 3, 4, 5, 6, 7});
+  MatmulKnob stages = add_for_each_matmul({2, 3, 4, 5});
+};
+constexpr StagedKnobs kStagedKnobs;
+
 // `may_narrow`: the activations are, or may become, 8-bit values that the tensor cores take.
 inline StagedMode plan_staged(const Matmul& mm, bool may_narrow) {
   const int scale_columns = mm.block_scales.values.data ? 1 << mm.block_scales.column_shift : kScaleBlock;

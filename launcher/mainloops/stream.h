@@ -5,6 +5,21 @@
 
 namespace itfs {
 
+// Bulk has no tactic byte of its own, so its knobs are among these.
+struct StreamKnobs : KnobLayout {
+  Knob bulk = add_switch();
+  MatmulKnob bulk_split_shift = add_for_each_matmul({0, 1, 2, 3});
+  Knob bulk_shares_processors = add_switch();
+  Knob sums_slots = add_switch();
+  Knob rows_for_one = add({8, 1});  // where there is only one
+  MatmulKnob rows = add_for_each_matmul({8, 16, 24});
+  Knob light = add_switch();
+  MatmulKnob warp_columns = add_for_each_matmul({16, 32});
+  MatmulKnob split_shift = add_for_each_matmul({0, 1, 2, 3});
+  Knob prefetch_rounds = add({0, 1, 2, 4});
+};
+constexpr StreamKnobs kStreamKnobs;
+
 struct StreamPlan {
   StreamRole role;
   StreamForm form;
@@ -51,23 +66,27 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
                                 ? routing.tokens == 1
                                 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
-    plan.rows = is_one_row ? knobs.choose_among(1, {8, 1}) : knobs.choose_among(rows, {8, 16, 24});
+    plan.rows =
+        is_one_row ? knobs.choose(kStreamKnobs.rows_for_one, 1) : knobs.choose(kStreamKnobs.rows[mm], rows);
   }
   if (plan.form == kDefault && plan.rows > 8 && (role == kGemm || mm.block_scales.values.data)) {
     plan.form = kBlocks;
     if (role != kGemm) plan.rows = 16;
   }
-  if (kFormat.bits == 4 && role == kDown && plan.rows == 8 && knobs.choose(row_bytes(mm) <= 512, 2))
+  if (kFormat.bits == 4 && role == kDown && plan.rows == 8 &&
+      knobs.choose(kStreamKnobs.light, row_bytes(mm) <= 512))
     plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);
   plan.warp_columns =
-      mm.gated ? 16 : knobs.choose_among(4 * blocks_of_32 < 3 * processors ? 16 : 32, {16, 32});
+      mm.gated ? 16
+               : knobs.choose(kStreamKnobs.warp_columns[mm], 4 * blocks_of_32 < 3 * processors ? 16 : 32);
   if (role == kDownByToken) {
     while (routing.topk << (plan.split_shift + 1) <= kStreamWarps) ++plan.split_shift;
   } else {
-    plan.split_shift = knobs.choose(preferred_split(mm, load, processors, plan), 4);
+    plan.split_shift =
+        knobs.choose(kStreamKnobs.split_shift[mm], preferred_split(mm, load, processors, plan));
   }
-  if (role == kGemm) plan.prefetch_rounds = knobs.choose_among(2, {0, 1, 2, 4});
+  if (role == kGemm) plan.prefetch_rounds = knobs.choose(kStreamKnobs.prefetch_rounds, 2);
   return plan;
 }
 

@@ -7,6 +7,21 @@ namespace itfs {
 
 constexpr int kTileSharedBytes = 227 * 1024;
 
+struct TileKnobs : KnobLayout {
+  Knob byte_parts = add_switch();
+  Knob short_down = add_switch();
+  Knob sorted_input = add_switch();
+  MatmulKnob blocks = add_for_each_matmul({1, 2, 3});
+  Knob width = add({128, 64, 96, 32});  // up has only the first, and down the first two
+  Knob split = add({1, 2, 3, 4, 5, 6, 7, 8});
+  Knob pairing = add({kAlone, kShareRows, kShareWeights});
+  MatmulKnob cache = add_for_each_matmul({0, 1, 2, 3});  // read_once + 2 * fetch_256
+  MatmulKnob stores_whole = add_for_each_matmul({0, 1});
+  MatmulKnob stages = add_for_each_matmul({3, 4, 6, 8, 10});
+  MatmulKnob prefetch_steps = add_for_each_matmul({0, 2, 4, 8, 16});
+};
+constexpr TileKnobs kTileKnobs;
+
 struct TilePlan {
   EpilogueKind epilogue;
   int width, blocks, split;
@@ -83,11 +98,12 @@ inline bool can_split(const Matmul& mm, int width, int blocks, int split) {
 // Chooses the width, the blocks of rows and, for a GEMM, the split of K.
 inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
                              TilePlan& plan) {
-  constexpr int kWidths[] = {128, 64, 96, 32};
+  constexpr const int* kWidths = kTileKnobs.width.values;
   // Routing is uneven, so a MoE tile leaves room for more than the mean.
   const int most_rows = is_gemm ? load.rows : load.rows + load.rows / 2;
   plan.blocks = lesser(ceil_div(most_rows, kTileBlockRows), int(kTileMaxBlocks));
-  if (mm.groups.layout != kContiguous) plan.blocks = 1 + knobs.choose(plan.blocks - 1, kTileMaxBlocks);
+  if (mm.groups.layout != kContiguous)
+    plan.blocks = knobs.choose(kTileKnobs.blocks[mm], plan.blocks, kTileMaxBlocks);
 
   const int widths = is_up(plan.epilogue) ? 1 : is_gemm ? 4 : 2;
   // Only tiles that leave SMs idle are worth splitting.
@@ -110,9 +126,9 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
   }
   // While memory sets the pace, narrow tiles only shorten the last wave, unless their ends are most of them.
   if (widths == 2 && load.rows > 16 && load.rows <= 128 && steps_of(mm) > 4) best = 1;
-  if (widths > 1) best = knobs.choose(best, widths);
-  plan.width = kWidths[best];
-  plan.split = is_gemm ? 1 + knobs.choose(splits[best] - 1, 8) : 1;
+  plan.width = widths > 1 ? knobs.choose(kTileKnobs.width, kWidths[best], widths) : kWidths[0];
+  for (best = 0; kWidths[best] != plan.width;) ++best;
+  plan.split = is_gemm ? knobs.choose(kTileKnobs.split, splits[best]) : 1;
   ITFS_REQUIRE(can_split(mm, plan.width, plan.blocks, plan.split), "this call can't split K %d ways",
                plan.split);
   return 0;
@@ -157,7 +173,7 @@ inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs&
       8 * load.rows > k_bytes && all_rows * mm.n * result_size(plan.epilogue) > 28 << 20;
   const bool floods = !is_gemm && ((!is_up(plan.epilogue) && has_many_results) ||
                                    (!kByteOperands && !is_light && load.rows > 64));
-  const int cache = knobs.choose(!floods + 2 * reads_long, 4);
+  const int cache = knobs.choose(kTileKnobs.cache[mm], !floods + 2 * reads_long);
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 }
 
@@ -171,7 +187,7 @@ inline bool can_be_short(const Matmul& mm) {
 inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
                      TilePlan& plan) {
   plan = {epilogue_of(mm)};
-  if (plan.epilogue == kByteParts && can_be_short(mm) && knobs.choose(true, 2)) {
+  if (plan.epilogue == kByteParts && can_be_short(mm) && knobs.choose(kTileKnobs.short_down, true)) {
     plan = {kByteParts, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
     plan.is_short_down = true;
     choose_cache_hints(mm, is_gemm, load, knobs, plan);
@@ -179,7 +195,8 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   }
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
-  if (is_gemm) plan.pairing = Pairing(knobs.choose(preferred_pairing(mm, load, processors, plan), 3));
+  if (is_gemm)
+    plan.pairing = Pairing(knobs.choose(kTileKnobs.pairing, preferred_pairing(mm, load, processors, plan)));
   ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
   ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
                "contiguous tiles can't share weights");
@@ -193,20 +210,22 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   const int most_stages = stages_that_fit(plan);
   plan.stores_whole = true;
   const bool is_free = stages_that_fit(plan) >= lesser(most_stages, plan.width > 32 ? 4 : 6);
-  if (!always_stores_whole(plan.epilogue)) plan.stores_whole = knobs.choose(is_free || ends_often, 2);
+  if (!always_stores_whole(plan.epilogue))
+    plan.stores_whole = knobs.choose(kTileKnobs.stores_whole[mm], is_free || ends_often);
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
   plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
     // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
     const int stages = plan.width > 64 ? 3 : plan.width > 32 ? 4 : 6;
-    plan.stages = lesser(plan.stages, knobs.choose_among(stages, {3, 4, 6, 8, 10}));
+    plan.stages = lesser(plan.stages, knobs.choose(kTileKnobs.stages[mm], stages));
     const bool is_long = steps_of(mm) >= 24 * plan.split;
-    plan.prefetch_steps = knobs.choose_among(plan.width > 64 ? 2 : is_long ? 8 : 4, {0, 2, 4, 8, 16});
+    plan.prefetch_steps = knobs.choose(kTileKnobs.prefetch_steps[mm], plan.width > 64 ? 2 : is_long ? 8 : 4);
   } else if (!is_gemm) {
-    plan.stages = lesser(plan.stages, knobs.choose_among(4, {3, 4, 6}));
+    plan.stages = lesser(plan.stages, knobs.choose(kTileKnobs.stages[mm], 4, /*offered=*/3));
     if (is_up(plan.epilogue))
-      plan.prefetch_steps = knobs.choose_among(2 * load.groups > mm.groups.count ? 2 : 0, {0, 2, 4, 8});
+      plan.prefetch_steps = knobs.choose(kTileKnobs.prefetch_steps[mm],
+                                         2 * load.groups > mm.groups.count ? 2 : 0, /*offered=*/4);
   }
   return 0;
 }

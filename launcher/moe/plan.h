@@ -25,14 +25,15 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   ITFS_REQUIRE(pairs <= kStreamMaxPairs, "the stream mainloop takes at most %d token-slot pairs, got %d",
                kStreamMaxPairs, pairs);
   default_bulk(plan.bulk, plan.layer, load, processors);
-  plan.is_bulk =
-      bulk_rows(plan.bulk) && knobs.choose(prefers_bulk(plan.bulk, plan.layer, load, processors), 2);
+  plan.is_bulk = bulk_rows(plan.bulk) &&
+                 knobs.choose(kStreamKnobs.bulk, prefers_bulk(plan.bulk, plan.layer, load, processors));
   if (plan.is_bulk) return plan_bulk(plan.bulk, plan.layer, load, processors, knobs);
   // Summing by token saves a launch, but reads an expert again for each token that chose it.
   const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
   const bool is_short =
       plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
-  const bool by_token = can_sum && knobs.choose(routing.tokens == 1 && !routing.mask.data && is_short, 2);
+  const bool by_token =
+      can_sum && knobs.choose(kStreamKnobs.sums_slots, routing.tokens == 1 && !routing.mask.data && is_short);
   plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
   plan.stream[1] =
       plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
@@ -82,11 +83,12 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
     if (kByteOperands && !a.batch_invariant && a.hidden % kPartScaleColumns == 0 &&
-        knobs.choose(prefers_byte_parts(layer.down, load), 2))
+        knobs.choose(kTileKnobs.byte_parts, prefers_byte_parts(layer.down, load)))
       plan.layer.down.out_dtype = kInt8;
     ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
     // Smoothing differs by expert, so each pair needs its own row anyway.
-    plan.sorts_input = layer.up.x.smooth.data || knobs.choose(prefers_sorted_input(layer.up, load), 2);
+    plan.sorts_input =
+        layer.up.x.smooth.data || knobs.choose(kTileKnobs.sorted_input, prefers_sorted_input(layer.up, load));
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
     plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);

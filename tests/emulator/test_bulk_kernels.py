@@ -19,8 +19,8 @@ pytestmark = pytest.mark.emulated
 
 def run(case, *, processors=2, splits=(None, None), **options):
     """`splits` are log2 of the warps that divide K in up and in down."""
-    knobs = (1, *splits)
-    tactic = Mainloop.STREAM | sum(knob + 1 << 8 + 4 * i for i, knob in enumerate(knobs) if knob is not None)
+    knobs = zip((8, 10, 13), (1, *splits), strict=True)  # the places of the first three of StreamKnobs
+    tactic = Mainloop.STREAM | sum(index + 1 << shift for shift, index in knobs if index is not None)
     with emulate("sm_90a", processors=processors, **options) as gpu, calls.forced(tactic):
         workspace = layouts.dirty([itfs.moe_workspace_size(**case) // 16 + 1, 16], torch.uint8, "cpu")
         got = itfs.asm_moe(**guarded(case | {"workspace": workspace}))

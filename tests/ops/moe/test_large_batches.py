@@ -82,9 +82,7 @@ def test_bf16_block_scales_do_not_take_the_short_down(target):
 def test_the_short_down_gives_the_bits_of_the_usual_one(target, mode, inter):
     case = ragged_case(mode, 1216, inter)
     short = tactic_with("short", target, case)
-    # A knob is four bits, and the last three are the short down, its cache hints and sorted input.
-    shift = (short.bit_length() - 1) // 4 * 4 - 8
-    usual = short % (1 << shift) | 1 << shift
+    usual = Mainloop.TILE | 2 << 8 | 1 << 10  # of TileKnobs, byte_parts is on and short_down off
     assert "bytes)" in moe_problem(target.put(case)).plan(Choice(usual)).description
     assert_same_bits(run_as(short, target, case), run_as(usual, target, case))
 
