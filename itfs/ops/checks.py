@@ -193,13 +193,3 @@ def not_shuffled(name: str, weights: Tensor) -> None:
             f"{name} must be row-major, got weights that AITER has shuffled (is_shuffled is set). "
             f"Convert them once with itfs.from_aiter({name})."
         )
-
-
-def addressable(arguments: Mapping[str, Any]) -> None:
-    """Refuses meta tensors, and wrappers such as DTensor, whose null address would read as absent."""
-    for name, value in arguments.items():
-        if isinstance(value, Tensor) and value.numel() and not value.data_ptr():
-            raise ValueError(
-                f"{name} must have memory of its own, got a {type(value).__name__} on {value.device} "
-                "that has none."
-            )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from itfs.limits import MAX_TOKENS, MAX_TOPK
 from itfs.ops import checks
+from itfs.runtime import memory
 
 
 def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | None) -> dict[str, int]:
@@ -33,6 +34,7 @@ def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | N
 
 def check_mask_values(expert_mask: Tensor, local_experts: int | None = None) -> None:
     """Reads the mask, so it is for the CPU only: on a GPU it would synchronise."""
+    memory.require("expert_mask", expert_mask)
     values = expert_mask.tolist()
     if others := set(values) - {0, 1}:
         raise ValueError(

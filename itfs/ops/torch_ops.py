@@ -1,24 +1,23 @@
-"""The operations as torch operators, for calls that torch.compile traces or autograd records.
+"""The operations as torch operators, for calls that a tracer or autograd has to see.
 
 An operation imports this module only for such a call, so plain eager calls never pay for the
 dispatcher. Each operator writes into an output that its wrapper allocates: that gives the shapes to
-the tracer, and leaves every check to the operation itself, at run time.
+the tracer, and leaves every check to the operation itself, at run time. A wrapper that is not `traced`
+only joins its result to autograd's graph.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from itfs.ops.autograd import forbid_backward
 from itfs.ops.gemm import call as gemm
 from itfs.ops.moe import call as moe
 from itfs.ops.moe.checks import output_dtype
 from itfs.ops.sorting import call as sorting
-from itfs.ops.sorting.checks import BUFFERS
 
 _library = torch.library.Library("itfs", "FRAGMENT")
 
@@ -58,19 +57,19 @@ _operator(
     lambda alpha, number, **rest: gemm.mm_fp8(alpha=alpha if number is None else number, **rest),
 )
 _operator(
-    "moe_sorting",
-    "Tensor(a!)[] buffers, Tensor topk_ids, Tensor topk_weight, int num_experts, Tensor? expert_mask, "
-    "int block_size",
-    sorting.sort_into,
+    "moe_sorting",  # torch.jit.trace would drop an operator that writes only into a list
+    """Tensor(a!) ids, Tensor(b!) weights, Tensor(c!) experts, Tensor(d!) counts, Tensor topk_ids,
+    Tensor topk_weight, int num_experts, Tensor? expert_mask, int block_size""",
+    lambda ids, weights, experts, counts, **rest: sorting.sort_into((ids, weights, experts, counts), **rest),
 )
 
 _ASM_MOE_PARAMETERS = tuple(inspect.signature(moe.asm_moe).parameters)
 
 
-def asm_moe(*args: Any, **options: Any) -> Tensor:
+def asm_moe(traced: bool, *args: Any, **options: Any) -> Tensor:
     arguments = dict(zip(_ASM_MOE_PARAMETERS, args, strict=False)) | options
     with torch.no_grad():
-        if is_dynamo_compiling():
+        if traced:
             x, output, activation = (arguments[name] for name in ("hidden_states", "output", "activation"))
             output = x.new_empty(x.shape, dtype=output_dtype(x)) if output is None else output
             arguments.update(output=output, activation=getattr(activation, "name", activation))
@@ -80,19 +79,33 @@ def asm_moe(*args: Any, **options: Any) -> Tensor:
     return forbid_backward(output, "asm_moe", *arguments.values())
 
 
-def fp8_gemm(lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None) -> Tensor:
-    return _scaled_gemm("fp8_gemm", lhs, rhs, out)
-
-
-def fp8_grouped_gemm(lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None, **selectors: Any) -> Tensor:
-    return _scaled_gemm("fp8_grouped_gemm", lhs, rhs, out, **selectors)
-
-
-def mm_fp8(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None) -> Tensor:
+def scaled_gemm(
+    traced: bool,
+    operands: tuple[Tensor, ...],
+    out: Tensor | None,
+    selector_name: str | None,
+    selector: Tensor | None,
+    expected_m: int | None,
+) -> Tensor:
+    lhs, rhs = list(operands[:2]), list(operands[2:])
+    name = "fp8_gemm"
+    options: dict[str, Any] = {}
+    if selector_name is not None:
+        name = "fp8_grouped_gemm"
+        options = {"m_indices": None, "masked_m": None, "offsets": None, "expected_m": expected_m}
+        options[selector_name] = selector
     with torch.no_grad():
-        if is_dynamo_compiling():
-            if isinstance(out_dtype, Tensor) and out is None:
-                out_dtype, out = torch.bfloat16, out_dtype
+        if traced:
+            out = _product(lhs[0], rhs[0], torch.bfloat16) if out is None else out
+            getattr(torch.ops.itfs, name)(lhs, rhs, out, **options)
+        else:
+            out = getattr(gemm, name)(lhs, rhs, out, **options)
+    return forbid_backward(out, name, *operands)
+
+
+def mm_fp8(traced: bool, a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None) -> Tensor:
+    with torch.no_grad():
+        if traced:
             out = _product(a, b, out_dtype) if out is None else out
             scale, number = (alpha, None) if isinstance(alpha, Tensor) else (None, alpha)
             torch.ops.itfs.mm_fp8(a, b, scale, number, out_dtype, out)
@@ -102,23 +115,16 @@ def mm_fp8(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any, out: Tensor | None)
 
 
 def moe_sorting(
-    topk_ids: Tensor, topk_weight: Tensor, num_experts: int, block_size: int, expert_mask: Tensor | None
+    given: Sequence[Tensor | None],
+    topk_ids: Tensor,
+    topk_weight: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_mask: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    buffers = list(sorting.allocate([None] * len(BUFFERS), topk_ids, num_experts, block_size))
-    torch.ops.itfs.moe_sorting(buffers, topk_ids, topk_weight.detach(), num_experts, expert_mask, block_size)
-    return tuple(buffers)
-
-
-def _scaled_gemm(
-    name: str, lhs: gemm.Scaled, rhs: gemm.Scaled, out: Tensor | None, **selectors: Any
-) -> Tensor:
-    with torch.no_grad():
-        if is_dynamo_compiling():
-            out = _product(lhs[0], rhs[0], torch.bfloat16) if out is None else out
-            getattr(torch.ops.itfs, name)(list(lhs), list(rhs), out, **selectors)
-        else:
-            out = getattr(gemm, name)(lhs, rhs, out, **selectors)
-    return forbid_backward(out, name, *lhs, *rhs)
+    buffers = sorting.allocate(given, topk_ids, num_experts, block_size)
+    torch.ops.itfs.moe_sorting(*buffers, topk_ids, topk_weight.detach(), num_experts, expert_mask, block_size)
+    return buffers
 
 
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:

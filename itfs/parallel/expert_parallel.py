@@ -19,7 +19,7 @@ from itfs.parallel.agreement import FixedCapacity, Handshake
 from itfs.parallel.collectives import Collectives
 from itfs.parallel.dispatch import Exchange
 from itfs.parallel.tokens import Tokens
-from itfs.runtime import calls
+from itfs.runtime import calls, memory, tracing
 
 DISPATCHES = ("all_to_all", "all_gather", "all_reduce")
 
@@ -79,18 +79,20 @@ class ExpertParallel:
         return call(hidden_states, w1, w2, topk_weight, topk_ids, **options)
 
     def _call(self, *tensors: Tensor, **options: Any) -> Tensor:
+        tracing.refuse_recording("ExpertParallel")
         try:
-            arguments = _ASM_MOE.bind(*tensors, **options).arguments
+            given = _ASM_MOE.bind(*tensors, **options).arguments
+            arguments = {name: tracing.waited(value) for name, value in given.items()}
             self._check(arguments)
         except Exception:
             self._agreement.refuse()
             raise
         with torch.no_grad():
             output = self._run(arguments)
-        if torch.is_grad_enabled() and calls.need_grad(*arguments.values()):
+        if torch.is_grad_enabled() and calls.need_grad(*given.values()):
             from itfs.ops.autograd import forbid_backward  # registers operators
 
-            return forbid_backward(output, "ExpertParallel", *arguments.values())
+            return forbid_backward(output, "ExpertParallel", *given.values())
         return output
 
     @torch.no_grad()
@@ -101,7 +103,7 @@ class ExpertParallel:
                 raise ValueError(f"{name} must be None: ExpertParallel routes the tokens itself.")
         tensors = {name: value for name, value in arguments.items() if name not in moe_checks.OPTIONS}
         checks.same_device(tensors, moe_checks.REQUIRED)
-        checks.addressable(tensors)
+        memory.require_all(tensors)
         _check_tokens(arguments, self._max_tokens)
         _check_workspace(arguments)
         if arguments["w1"].shape[:1] != (len(self.local_experts),):

@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from torch import get_num_threads
+from torch._C import _len_torch_dispatch_stack
 
 from itfs.runtime.calls import chooser
 from itfs.runtime.memo import call_cache
@@ -14,9 +15,9 @@ MAX_KEYS = 4096
 MAX_VARIANTS = 16  # of optional tensors, shapes, strides, dtypes and devices under one key
 
 Prepared = TypeVar("Prepared")
-# The places that the guard can't take, each with None for an absent tensor, or with the place of the
-# same tensor given earlier, as when `output` is `hidden_states`.
-Skipped = list[tuple[int, int | None]]
+# The guard can't take an absent tensor, nor one given twice, as when `output` is `hidden_states`.
+Absent = list[int]
+Twins = list[tuple[int, int]]
 
 
 class CallCache(Generic[Prepared]):
@@ -24,25 +25,28 @@ class CallCache(Generic[Prepared]):
 
     That is all that the checks look at, but for addresses. Two sizes and the options make the key.
     The rest is left to torch.compile's guard, which compares it in C++ at a fraction of Python's cost.
+    No call is found while a tracer is active, so an operation need ask `tracing` only after a miss.
     """
 
     def __init__(self) -> None:
-        self.entries: dict[object, list[tuple[Skipped, Callable, Callable, Prepared]]] = call_cache()
+        self.entries: dict[object, list[tuple[Absent, Twins, Callable, Callable, Prepared]]] = call_cache()
 
     def find(self, tensors: Sequence[Any], *options: object) -> tuple[object, Prepared | None]:
         """The key, and the call if it is known. The first two of `tensors` are never optional."""
+        if _len_torch_dispatch_stack():
+            return None, None  # the guard sees every other tracer, but not make_fx
         try:
             first, second = tensors[0].numel(), tensors[1].numel()
             key = (chooser.get(), get_num_threads(), first, second, len(tensors), options)
             variants = self.entries.get(key, ())
         except (AttributeError, TypeError, RuntimeError):
             return None, None  # not a plain tensor, or not hashable: the checks will say which
-        for skipped, guarded, matches, prepared in variants:
-            for place, twin in skipped:
-                if tensors[place] is not (None if twin is None else tensors[twin]):
+        for absent, twins, guarded, matches, prepared in variants:
+            for place in absent:
+                if tensors[place] is not None:
                     break
             else:
-                if matches(*guarded(tensors)):
+                if (not twins or _are_twins(tensors, twins)) and matches(*guarded(tensors)):
                     return key, prepared
         return key, None
 
@@ -50,19 +54,25 @@ class CallCache(Generic[Prepared]):
         if len(self.entries) >= MAX_KEYS:
             self.entries.clear()  # unlike dropping the oldest, this needs no lock and no work on a hit
         if key is not None:
-            skipped, guarded = _split(tensors)
+            absent, twins, guarded = _split(tensors)
             older = self.entries.get(key, [])[: MAX_VARIANTS - 1]
-            self.entries[key] = [(skipped, guarded, matcher(*guarded(tensors)), prepared), *older]
+            self.entries[key] = [(absent, twins, guarded, matcher(*guarded(tensors)), prepared), *older]
         return prepared
 
 
-def _split(tensors: Sequence[Any]) -> tuple[Skipped, Callable]:
-    """The skipped places, and a function that picks the tensors at all the others."""
-    skipped: Skipped = []
-    places: dict[int, int] = {}
+def _are_twins(tensors: Sequence[Any], twins: Twins) -> bool:
+    for place, earlier in twins:  # noqa: SIM110 (all() of a generator takes twice as long)
+        if tensors[place] is not tensors[earlier]:
+            return False
+    return True
+
+
+def _split(tensors: Sequence[Any]) -> tuple[Absent, Twins, Callable]:
+    """The places that the guard can't take, and a function that picks the tensors at all the others."""
+    absent, twins, places = Absent(), Twins(), dict[int, int]()
     for place, tensor in enumerate(tensors):
-        if tensor is None or id(tensor) in places:
-            skipped.append((place, places.get(id(tensor))))
-        else:
-            places[id(tensor)] = place
-    return skipped, itemgetter(*places.values()) if len(places) > 1 else itemgetter(slice(1))
+        if tensor is None:
+            absent.append(place)
+        elif places.setdefault(id(tensor), place) != place:
+            twins.append((place, places[id(tensor)]))
+    return absent, twins, itemgetter(*places.values()) if len(places) > 1 else itemgetter(slice(1))

@@ -12,7 +12,7 @@ import torch
 
 from itfs.bundle import manifest, writer
 from itfs.catalogue import TARGETS
-from itfs.runtime import devices, library, memo, shortcuts
+from itfs.runtime import devices, library, memo, memory, shortcuts, tracing
 from itfs.toolchain import cache, foreign, sources
 from itfs.toolchain.kernels import Binary
 from itfs.toolchain.launcher import Launcher
@@ -88,8 +88,13 @@ class Kernel:
             raise ValueError(f"block may hold at most {_MAX_THREADS} threads, got {block}")
         if not isinstance(shared_bytes, int) or not 0 <= shared_bytes < 2**31:
             raise ValueError(f"shared_bytes must be a number of bytes, got {shared_bytes!r}")
-        parameters = [_marshal(*each) for each in zip(self._args, self._codes, values, strict=True)]
+        tracing.refuse_recording("An itfs.Kernel")
+        parameters = [_checked(*each) for each in zip(self._args, self._codes, values, strict=True)]
         device = self._device_of(values)
+        parameters = [
+            memory.address(name, value) if isinstance(value, torch.Tensor) else value
+            for name, value in zip(self._args, parameters, strict=True)
+        ]
         found, stream, ordinal = _prepared.get((self, device)) or self._prepare(device)
         packed = self._packer.pack(
             self._packer.size, stream(), ordinal, *grid, *block, shared_bytes, *parameters
@@ -184,11 +189,11 @@ def _sizes(name: str, sizes: Sequence[int], least: int, most: Sequence[int]) -> 
     return (*sizes, 1, 1)[:3]
 
 
-def _marshal(name: str, code: str, value: Any) -> Any:
+def _checked(name: str, code: str, value: Any) -> Any:
     if code == "P":
         if value is not None and not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} must be a tensor or None, got {type(value).__name__}")
-        return 0 if value is None else value.data_ptr()
+        return 0 if value is None else tracing.waited(value)
     # A tensor would pass for a number, at the cost of a hidden wait for the GPU.
     if not isinstance(value, (int, float) if code in "fd" else int):
         raise TypeError(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs.runtime.tracing import is_watched
+
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     """A function that gives a new dense tensor, as torch.empty does but without the dispatcher."""
@@ -54,13 +56,14 @@ def stream_getter(device: torch.device) -> Callable[[], int]:
 def matcher(*tensors: Tensor) -> Callable[..., bool]:
     """A function that says whether its arguments are like these in all but their addresses and values.
 
-    Torch's says no whenever it is given one tensor twice.
+    Torch's says no whenever it is given one tensor twice. Both say no while a tracer is active, except that
+    torch's overlooks make_fx.
     """
     guards = _private("_dynamo.guards.TensorGuards")
     if guards is not None:
         return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     expected = [_outline(tensor) for tensor in tensors]
-    return lambda *others: [_outline(tensor) for tensor in others] == expected
+    return lambda *others: not is_watched() and [_outline(tensor) for tensor in others] == expected
 
 
 def _on_device(
@@ -76,7 +79,8 @@ def _on_device(
 def _outline(tensor: object) -> object:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         return None
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
+    kind = type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.is_neg()
+    return kind, tensor.shape, tensor.stride()
 
 
 def _private(path: str) -> Any:
@@ -84,3 +88,8 @@ def _private(path: str) -> Any:
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
+
+
+# Raises the versions of tensors that a kernel writes, so that autograd notices if it had saved one.
+mark_written: Callable[[Sequence[Tensor]], None]
+mark_written = _private("_increment_version") or torch.autograd.graph.increment_version

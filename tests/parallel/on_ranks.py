@@ -320,3 +320,15 @@ def hanging(**arguments):
 
 def raising(**arguments):
     raise RuntimeError("illegal address")
+
+
+def a_pending_input_is_waited_for_and_a_tracer_is_refused():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ranks = dist.get_world_size()
+    moe, share, _ = layer_and_share(cases.moe_case(tokens=ranks), [1] * ranks, "all_gather")
+    x = share.pop("hidden_states")
+    assert torch.equal(moe(AsyncCollectiveTensor(x), **share), moe(x, **share))
+    with pytest.raises(RuntimeError, match="ExpertParallel can't be recorded"):
+        make_fx(lambda x: moe(x, **share))(x)

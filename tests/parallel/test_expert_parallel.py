@@ -56,6 +56,7 @@ def test_fixed_buffers_read_nothing_on_the_host(world):
         on_ranks.chunks_bound_the_rows_that_a_kernel_sees,
         on_ranks.fp16_sums_saturate,
         on_ranks.backward_is_an_error,
+        on_ranks.a_pending_input_is_waited_for_and_a_tracer_is_refused,
         on_ranks.a_compiled_caller_gets_the_eager_bits,
         on_ranks.bad_construction_is_refused,
         on_ranks.a_bad_argument_fails_every_rank_and_keeps_them_in_step,

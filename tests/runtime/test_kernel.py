@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import itfs
 from examples import own_kernel
@@ -216,3 +217,13 @@ def test_on_a_gpu_the_example_runs():
     except itfs.Error as error:
         pytest.skip(str(error))
     subprocess.run([sys.executable, "-m", "examples.own_kernel"], cwd=sources.root(), check=True)
+
+
+def test_a_tensor_without_memory_and_a_tracer_are_refused(gpu):
+    kernel, freed = itfs.Kernel("scale", {"sm_90a": PTX}, ARGS), X.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="x must have memory of its own"):
+        kernel(X, freed, 8, 2.0, **SHAPE)
+    with pytest.raises(RuntimeError, match="can't be recorded"):
+        make_fx(lambda x: kernel(x, x, 8, 2.0, **SHAPE))(X)
+    assert not gpu.launches

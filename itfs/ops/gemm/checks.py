@@ -11,6 +11,7 @@ from itfs.abi import Dtype, Layout
 from itfs.formats import format_of
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
+from itfs.runtime import memory
 from itfs.runtime.problem import Problem
 
 MAX_SIZE = 2**30
@@ -50,7 +51,7 @@ def scaled_problem(given: Sequence[Any], out: Any, layout: Layout, selector: Any
     if expected_m is not None:
         checks.size("expected_m", expected_m, 0, MAX_SIZE)
         sizes["expected_m"] = min(expected_m, sizes["m"])
-    checks.addressable(tensors)
+    memory.require_all(tensors)
     arguments = {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale, "selector": selector, "out": out}
     return Problem("gemm", format_of(arguments, "b").name, device, arguments, sizes)
 
@@ -85,7 +86,7 @@ def mm_problem(a: Any, b: Any, alpha: Any, out_dtype: Any, out: Any) -> Problem:
     elif alpha is not None:
         checks.dtype("alpha", alpha, [torch.float32])
         checks.shape("alpha", alpha, [], [1], [1, 1])
-    checks.addressable(tensors)
+    memory.require_all(tensors)
     return Problem("gemm", format_of(tensors, "b").name, device, tensors, sizes)
 
 

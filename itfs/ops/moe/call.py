@@ -10,12 +10,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from itfs.ops import checks, routing
-from itfs.ops.moe.checks import Arguments, moe_problem, output_dtype
+from itfs.ops.moe.checks import REQUIRED, Arguments, moe_problem, output_dtype
 from itfs.ops.sorting import call as sorting
 from itfs.ops.sorting.checks import BUFFERS, check_buffers
-from itfs.runtime import calls
+from itfs.runtime import calls, memory, tracing
 from itfs.runtime.call_cache import CallCache
-from itfs.runtime.shortcuts import allocator, lender
+from itfs.runtime.memory import SUSPECT_BELOW, address
+from itfs.runtime.shortcuts import allocator, lender, mark_written
 from itfs.tuning import choices
 
 
@@ -94,10 +95,12 @@ def asm_moe(
             getattr(w2, "is_shuffled", False),
         )
     if prepared is None or prepared.requires_grad:
-        if compiling or (is_grad_enabled() and calls.need_grad(*tensors)):
+        traced = compiling or (prepared is None and tracing.needs_operator(*tensors))
+        if traced or (is_grad_enabled() and calls.need_grad(*tensors)):
             from itfs.ops import torch_ops  # registers operators, so only when they are needed
 
             return torch_ops.asm_moe(
+                traced,
                 hidden_states, w1, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, fc1_smooth_scale,
                 fc2_smooth_scale, a16, per_tensor_quant_scale, expert_mask, activation, output,
                 sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids, a8, a8_scale, workspace,
@@ -106,18 +109,23 @@ def asm_moe(
         prepared = prepared or _cache.add(key, tensors, _prepare(locals()))
 
     x_at, w1_at, w2_at = hidden_states.data_ptr(), w1.data_ptr(), w2.data_ptr()
+    weight_at, ids_at, low = topk_weight.data_ptr(), topk_ids.data_ptr(), SUSPECT_BELOW
+    if x_at < low or w1_at < low or w2_at < low or weight_at < low or ids_at < low:
+        memory.require_all(dict(zip(REQUIRED, tensors, strict=False)))
     if output is None:
         output = prepared.new_output()
         output_at = output.data_ptr()
     else:
-        output_at = output.data_ptr()
+        output_at = address("output", output)
+        mark_written((output,))
         if output is not hidden_states and -prepared.output_bytes < output_at - x_at < prepared.input_bytes:
             checks.in_place_or_apart(hidden_states, output)
     workspace_at = 0
     if workspace is not None:
-        workspace_at = workspace.data_ptr()
+        workspace_at = address("workspace", workspace)
         _check_apart(prepared, workspace_at, x_at, output_at)
-    smooth_at = 0 if fc1_smooth_scale is None else fc1_smooth_scale.data_ptr()
+        mark_written((workspace,))
+    smooth_at = 0 if fc1_smooth_scale is None else address("fc1_smooth_scale", fc1_smooth_scale)
     if (x_at | w1_at | w2_at | smooth_at | output_at | workspace_at) % checks.ALIGNMENT:
         checks.aligned(hidden_states=hidden_states, output=output, workspace=workspace)
         checks.aligned(fc1_smooth_scale=fc1_smooth_scale)
@@ -141,21 +149,24 @@ def asm_moe(
             x_at,
             w1_at,
             w2_at,
-            topk_weight.data_ptr(),
-            topk_ids.data_ptr(),
+            weight_at,
+            ids_at,
             output_at,
             workspace_at,
-            0 if fc1_scale is None else fc1_scale.data_ptr(),
-            0 if fc2_scale is None else fc2_scale.data_ptr(),
+            0 if fc1_scale is None else address("fc1_scale", fc1_scale),
+            0 if fc2_scale is None else address("fc2_scale", fc2_scale),
             smooth_at,
-            0 if fc2_smooth_scale is None else fc2_smooth_scale.data_ptr(),
-            0 if per_tensor_quant_scale is None else per_tensor_quant_scale.data_ptr(),
-            0 if expert_mask is None else expert_mask.data_ptr(),
-            a8_scale.data_ptr() if a8_scale is not None and prepared.has_8_bit_input else 0,
-            0 if w1_bias is None else w1_bias.data_ptr(),
-            0 if w2_bias is None else w2_bias.data_ptr(),
+            0 if fc2_smooth_scale is None else address("fc2_smooth_scale", fc2_smooth_scale),
+            0
+            if per_tensor_quant_scale is None
+            else address("per_tensor_quant_scale", per_tensor_quant_scale),
+            0 if expert_mask is None else address("expert_mask", expert_mask),
+            address("a8_scale", a8_scale) if a8_scale is not None and prepared.has_8_bit_input else 0,
+            0 if w1_bias is None else address("w1_bias", w1_bias),
+            0 if w2_bias is None else address("w2_bias", w2_bias),
         )
-        call.launch(addresses)
+        if status := call.library.launch(addresses + call.sizes):  # Call.launch, without a Python call
+            call.library.raise_for(status)
     finally:
         if workspace is None:
             prepared.give_workspace(workspace_at)
@@ -177,7 +188,7 @@ def _prepare(scope: Arguments) -> _Prepared:
     arguments = {name: scope[name] for name in _SIGNATURE.parameters}
     problem = moe_problem(arguments)
     x, w1, output, workspace = (arguments[name] for name in ("hidden_states", "w1", "output", "workspace"))
-    checks.addressable(arguments)
+    memory.require_all(arguments)
     buffers = [arguments[name] for name in BUFFERS]
     check_buffers(buffers, arguments["topk_ids"], _global_experts(w1, arguments["expert_mask"]))
     choice = calls.choose(problem, choices.lookup)

@@ -7,10 +7,12 @@ from torch.compiler import is_dynamo_compiling
 
 from itfs.ops import routing
 from itfs.ops.sorting.checks import BLOCK_SIZE, BUFFERS, buffer_lengths, sorting_problem
-from itfs.runtime import calls
+from itfs.runtime import calls, memory, tracing
 from itfs.runtime.call_cache import CallCache
 from itfs.runtime.problem import DEFAULT
+from itfs.runtime.shortcuts import mark_written
 
+_NAMES = ("topk_ids", "topk_weight", "expert_mask", *BUFFERS)
 _cache: CallCache[calls.Call] = CallCache()
 
 
@@ -26,10 +28,6 @@ def moe_sorting(
     An entry is (slot << 24) | token, and each expert's run is padded to a multiple of `block_size`
     with (k << 24) | M. num_valid_ids is [padded length, M]; entries past that length mean nothing.
     """
-    if is_dynamo_compiling():
-        from itfs.ops import torch_ops  # registers operators, so only when they are needed
-
-        return torch_ops.moe_sorting(topk_ids, topk_weight, num_experts, block_size, expert_mask)
     return sort_into([None] * len(BUFFERS), topk_ids, topk_weight, num_experts, expert_mask, block_size)
 
 
@@ -45,14 +43,22 @@ def sort_into(
     inputs = (topk_ids, topk_weight, expert_mask)
     counts = 2 if buffers[-1] is None else min(2, buffers[-1].numel())
     options = (num_experts, type(num_experts), block_size, type(block_size), counts)
-    key, call = _cache.find(inputs, *options)
+    compiling = is_dynamo_compiling()
+    key, call = (None, None) if compiling else _cache.find(inputs, *options)
     if call is None:
+        if compiling or tracing.needs_operator(*inputs):
+            from itfs.ops import torch_ops  # registers operators, so only when they are needed
+
+            return torch_ops.moe_sorting(buffers, topk_ids, topk_weight, num_experts, block_size, expert_mask)
         problem = sorting_problem(topk_ids, topk_weight, num_experts, expert_mask, block_size, counts)
         call = _cache.add(key, inputs, calls.prepare(problem, DEFAULT))
     if expert_mask is not None and call.on_cpu_target:
         routing.check_mask_values(expert_mask)
     filled = allocate(buffers, topk_ids, num_experts, block_size)
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *filled))
+    named = zip(_NAMES, (*inputs, *filled), strict=True)
+    addresses = [0 if tensor is None else memory.address(name, tensor) for name, tensor in named]
+    if given := [buffer for buffer in buffers if buffer is not None]:
+        mark_written(given)
     call.launch(call.pack(call.stream(), *addresses))
     return filled
 

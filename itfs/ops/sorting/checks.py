@@ -7,6 +7,7 @@ from torch import Tensor
 
 from itfs.limits import MAX_GLOBAL_EXPERTS
 from itfs.ops import checks, routing
+from itfs.runtime import memory
 from itfs.runtime.problem import Problem
 
 BLOCK_SIZE = 32
@@ -50,6 +51,6 @@ def sorting_problem(
     checks.size("block_size", block_size, 1, MAX_BLOCK_SIZE)
     if expert_mask is not None:
         checks.shape("expert_mask", expert_mask, [num_experts], why=" to match num_experts")
-    checks.addressable(tensors)
+    memory.require_all(tensors)
     sizes |= {"experts": num_experts, "block_size": block_size, "num_valid_count": counts}
     return Problem("sorting", "", device, tensors, sizes)
