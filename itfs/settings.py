@@ -1,5 +1,6 @@
 """Every environment variable that the package reads. Each is read when needed; empty means unset."""
 
+import functools
 import logging
 import os
 import shlex
@@ -19,7 +20,8 @@ def cache_dir() -> Path | None:
 
 
 def bundles() -> list[str]:
-    return [folder for folder in os.environ.get("ITFS_BUNDLE", "").split(os.pathsep) if folder]
+    folders = os.environ.get("ITFS_BUNDLE", "").split(os.pathsep)
+    return [_anchored("ITFS_BUNDLE", folder) for folder in folders if folder]
 
 
 def no_jit() -> bool:
@@ -39,11 +41,14 @@ def log_level(variable: str = "ITFS_LOG_LEVEL") -> int | None:
 def cxx() -> list[str]:
     """A program's path as it stands, or a command such as "ccache g++"."""
     command = os.environ.get("CXX", "").strip() or "g++"
-    return [command] if os.path.isfile(command) else _words("CXX") or [command]
+    if os.path.isfile(whole := _program("CXX", command)):
+        return [whole]
+    program, *arguments = _words("CXX") or [command]
+    return [_program("CXX", program), *arguments]
 
 
 def nvcc() -> str | None:
-    return os.environ.get("ITFS_NVCC") or None
+    return _program("ITFS_NVCC", os.environ.get("ITFS_NVCC", "")) or None
 
 
 def cuda_home() -> Path | None:
@@ -75,7 +80,23 @@ def check() -> None:
 
 def _path(variable: str) -> Path | None:
     value = os.environ.get(variable)
-    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
+    return Path(_anchored(variable, value)) if value else None
+
+
+def _program(variable: str, name: str) -> str:
+    """A bare name is left to be found on PATH."""
+    return _anchored(variable, name) if os.sep in name else name
+
+
+def _anchored(variable: str, path: str) -> str:
+    path = os.path.expanduser(path)
+    return path if os.path.isabs(path) else _from_first_folder(variable, path)
+
+
+@functools.cache
+def _from_first_folder(variable: str, path: str) -> str:
+    """Remembered, so that a relative path keeps its meaning when the process changes its folder."""
+    return os.path.join(os.getcwd(), path)
 
 
 def _choice(variable: str, *choices: str) -> str:

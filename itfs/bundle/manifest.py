@@ -26,6 +26,10 @@ _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}"  # no leading dot, so never ".."
 _RELATIVE_PATH = re.compile(f"{_PART}(/{_PART})?")
 
 
+class Damaged(Error):
+    """The manifest is there, and is no manifest of any release."""
+
+
 def library_role(arch: str, name: str) -> str:
     return f"{arch}/{name}"
 
@@ -86,7 +90,10 @@ def read(folder: str | os.PathLike[str]) -> Manifest:
                 return Manifest(folder, host, {role: _entry(role, value) for role, value in files.items()})
         raise ValueError('expected an object with "format", "host" and "files"')
     except (ValueError, RecursionError) as error:
-        raise Error(f"{path} is not a valid bundle manifest: {error}") from None
+        raise Damaged(
+            f"{path} is not a valid bundle manifest: {error}. If the folder is a bundle, copy it again, "
+            "or delete that file and build again."
+        ) from None
 
 
 def read_for_this_host(folder: str | os.PathLike[str]) -> Manifest:
@@ -94,7 +101,7 @@ def read_for_this_host(folder: str | os.PathLike[str]) -> Manifest:
     if bundle.host != host:
         raise Error(
             f"bundle {bundle.folder} is for {bundle.host} hosts, and this one is {host}. "
-            f"Build a separate bundle on a {host} machine."
+            f"Build a separate bundle on a {host} machine, or with a CXX that compiles for one."
         )
     return bundle
 

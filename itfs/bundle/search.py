@@ -30,7 +30,7 @@ def load_bundle(path: str | os.PathLike[str]) -> None:
     """Serves later calls from this bundle, ahead of those loaded before and of ITFS_BUNDLE's."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be the path of a bundle's folder, got {type(path).__name__}.")
-    _folders.insert(0, str(manifest.read_for_this_host(path).folder))
+    _folders.insert(0, str(manifest.read_for_this_host(os.path.expanduser(path)).folder))
     for listener in _listeners:
         listener()
 

@@ -8,19 +8,20 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from itfs.bundle import manifest, writer
-from itfs.catalogue import Config
+from itfs import settings
+from itfs.bundle import hosts, manifest, writer
+from itfs.catalogue import TARGETS, Config
 from itfs.cli.input.json_input import InputError
 from itfs.errors import Error
-from itfs.toolchain import render
+from itfs.toolchain import render, tools
 from itfs.toolchain.launcher import Launcher
 from itfs.tuning import file as tuning_file
 
 
 def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Path | None = None) -> None:
     try:
-        earlier = writer.existing(folder) if folder else None
         tuned = tuning_file.read(tuning) if tuning else {}
+        earlier = _earlier_bundle(folder) if folder else None
     except (Error, ValueError, OSError) as error:
         raise InputError(str(error)) from None
     fixed_sizes = [tuning_file.config_of(key, entry) for key, entry in tuned.items() if entry.fixed_n_k]
@@ -40,12 +41,36 @@ def build(configs: Iterable[Config], folder: Path | None, jobs: int, tuning: Pat
         bundle = writer.add(folder, contents)
         click.echo(f"Libraries in {bundle.folder}: {len(bundle.libraries)}. Set ITFS_BUNDLE to that folder.")
         _warn_of_stale_tuning(bundle)
+        _warn_of_unlisted_files(bundle)
 
     for config, failure in failures.items():
         click.echo(f"\n{_role(config)}: {failure}", err=True)
     if failures:
         names = ", ".join(sorted(map(_role, failures)))
         raise Error(f"{len(failures)} of {len(wanted)} libraries failed to build: {names}")
+
+
+def _earlier_bundle(folder: Path) -> manifest.Manifest:
+    try:
+        bundle = writer.existing(folder)
+    except manifest.Damaged:
+        if not (folder / writer.path_of(manifest.HEADER)).is_file():  # it may be another program's manifest
+            raise
+        kept = (folder / manifest.FILE_NAME).replace(folder / f"{manifest.FILE_NAME}.bak")
+        click.echo(
+            f"Warning: the manifest was damaged, so a new one is made. The old one is {kept}.", err=True
+        )
+        return writer.existing(folder)
+    if bundle.libraries and (host := _host_of_compiler()):
+        writer.require_host(bundle, host)  # now, or libraries for the other host would pass as unchanged
+    return bundle
+
+
+def _host_of_compiler() -> str | None:
+    try:
+        return hosts.of_triple(tools.run([*settings.cxx(), "-dumpmachine"]))
+    except Error:
+        return None  # a bundle that lacks nothing needs no working compiler
 
 
 def _build_each(
@@ -55,7 +80,7 @@ def _build_each(
     pool = ThreadPoolExecutor(jobs)
     try:
         futures = {pool.submit(_library, config, earlier): config for config in configs}
-        for future in tqdm(as_completed(futures), "Building", len(futures), unit="library"):
+        for future in tqdm(as_completed(futures), "Building", len(futures), unit="library", disable=None):
             try:
                 libraries[futures[future]] = future.result()
             except (Error, OSError) as error:
@@ -91,6 +116,16 @@ def _warn_of_stale_tuning(bundle: manifest.Manifest) -> None:
     stale = sum(builds.get(_role(Config(k.op, k.weights, k.arch))) != tuned[k].build for k in tuned)
     if stale:
         click.echo(f"Warning: {stale} of {len(tuned)} tuned choices fit no library in this bundle.", err=True)
+
+
+def _warn_of_unlisted_files(bundle: manifest.Manifest) -> None:
+    """A lost manifest takes the hashes with it, so nothing vouches for the files that were not rebuilt."""
+    patterns = [writer.path_of(manifest.TUNING), *(writer.path_of(f"{arch}/*") for arch in TARGETS)]
+    found = {str(path.relative_to(bundle.folder)) for each in patterns for path in bundle.folder.glob(each)}
+    if unlisted := sorted(found - {entry.path for entry in bundle.entries.values()}):
+        click.echo(
+            f"Warning: not in the manifest, and unused until added again: {', '.join(unlisted)}", err=True
+        )
 
 
 def _role(config: Config) -> str:

@@ -66,8 +66,11 @@ def clear_cache() -> None:
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--hashes-only", is_flag=True, help="Runs none of the bundle's code, and needs no torch.")
-def verify(folder: Path, hashes_only: bool) -> None:
+@click.option("--require-run", is_flag=True, help="Fails if this machine could run none of the libraries.")
+def verify(folder: Path, hashes_only: bool, require_run: bool) -> None:
     """Check a bundle's hashes, and run what this machine can run against the reference."""
+    if hashes_only and require_run:
+        raise click.UsageError("--hashes-only runs nothing, so it can't go with --require-run.")
     try:
         bundle = manifest.read(folder)
     except Error as error:
@@ -84,6 +87,8 @@ def verify(folder: Path, hashes_only: bool) -> None:
             failed.append(entry.path)
     if failed:
         raise Error(f"{len(failed)} of {len(bundle.entries)} files failed: {', '.join(failed)}")
+    if require_run and not runs:
+        raise Error("every hash matches, but no library ran here; the lines above say why")
     click.echo(
         f"All {len(bundle.entries)} files passed. Libraries run here: {runs} of {len(bundle.libraries)}."
     )

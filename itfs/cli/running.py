@@ -88,11 +88,12 @@ def tune(
         if layer is not None:
             click.echo(f"Layer: {layer}")
             for kind in layer.quantizations:
-                for case in tqdm(trials.layer_cases(layer, kind, buckets, chosen), str(kind), len(buckets)):
+                cases = trials.layer_cases(layer, kind, buckets, chosen)
+                for case in tqdm(cases, str(kind), len(buckets), disable=None):
                     itfs.asm_moe(**case)
                     itfs.asm_moe(**case | {"expert_mask": None})  # as ExpertParallel calls it, with local ids
         for n, k in shapes:
-            for call in tqdm(trials.gemm_calls(n, k, buckets, chosen), f"{n}x{k}"):
+            for call in tqdm(trials.gemm_calls(n, k, buckets, chosen), f"{n}x{k}", disable=None):
                 call()
     click.echo(f"Tuned choices in {output}: {len(tuning_file.read(output))}")
     click.echo("Set ITFS_TUNING_FILE to it, or put it in a bundle with `itfs build --tuning`.")

@@ -108,7 +108,7 @@ class Kernel:
             launcher = variant.launcher()
             content = writer.Content(cache.read(launcher.build()), launcher.build_id)
             contents[manifest.library_role(variant.arch, variant.name)] = content
-        writer.add(Path(folder), contents)
+        writer.add(Path(folder).expanduser(), contents)
 
     def _variant(self, arch: str, source: str | os.PathLike[str] | bytes) -> _Variant:
         if arch not in TARGETS or arch == "cpu":
@@ -176,7 +176,7 @@ def _read(label: str, source: str | os.PathLike[str] | bytes) -> bytes:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"{label} must be a path or bytes, got {type(source).__name__}")
     try:
-        return Path(source).read_bytes()
+        return Path(os.path.expanduser(source)).read_bytes()
     except OSError as error:
         raise ValueError(f"{label}: can't read {str(source)[:200]!r}: {error.strerror}") from None
 

@@ -44,6 +44,13 @@ def test_the_last_loaded_bundle_comes_first_and_then_the_variable_s(tmp_path, mo
     assert bundle.lookup(Config("sorting", "", "gfx942")) is None
 
 
+def test_a_bundle_s_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    make(tmp_path / "b")
+    itfs.load_bundle("~/b")
+    assert bundle.lookup(SORTING).read_bytes() == b"code"
+
+
 def test_loading_makes_calls_look_again(tmp_path):
     prepared = memo.call_cache()
     prepared["call"] = "library"

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from itfs import catalogue
 from itfs.bundle import manifest, writer
 from itfs.cli import batch, building, main
+from itfs.errors import Error
 from itfs.tuning import file as tuning_file
 from tests.cli.processes import INPUTS, compiler, contents, environment, itfs, python
 
@@ -91,6 +92,7 @@ def test_precompile_takes_fastdeploy_s_flags(requested, flags):
         (("precompile",), "deep_gemm_pre_compile_config.jsonl"),
         (("precompile", "--config_file", GEMMS, "--num_threads", "0"), "--num_threads"),
         (("precompile", "--config_file", GEMMS, "--ep", "61", "-o", "b"), "gemms.jsonl, line 3"),
+        (("verify", ".", "--hashes-only", "--require-run"), "can't go with"),
         (("verify", "."), "is not a bundle"),
         (("bench", "--model", INPUTS, "--device", "tpu"), "--device tpu is not here"),
         (("bench", "--model", INPUTS, "--tokens", "1,x"), "--tokens"),
@@ -132,6 +134,55 @@ def test_a_library_from_other_sources_is_replaced_and_a_user_s_is_kept(original,
     itfs(*BUILD_SORTING, bundle)
     assert manifest.read(bundle).checked_path("cpu/mine").read_bytes() == b"mine"
     assert contents(bundle / "cpu") == contents(original / "cpu") | {"mine.so": b"mine"}
+
+
+def test_a_rerun_mends_a_damaged_manifest_and_names_what_it_left_out(original, bundle):
+    writer.add(bundle, {"cpu/mine": writer.Content(b"mine")})
+    os.truncate(bundle / "manifest.json", 50)
+    damaged = (bundle / "manifest.json").read_bytes()
+    output = itfs(*BUILD_SORTING, bundle)
+    assert "until added again: cpu/mine.so" in output
+    assert contents(bundle) == contents(original) | {"cpu/mine.so": b"mine", "manifest.json.bak": damaged}
+    assert "Building" not in output  # the progress bar, which has no place in a log
+
+
+def test_another_program_s_manifest_is_left_alone(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "an app"}')
+    assert "not a valid bundle manifest" in itfs(*BUILD_SORTING, tmp_path, status=2)
+    assert contents(tmp_path) == {"manifest.json": b'{"name": "an app"}'}
+
+
+def test_a_cross_built_bundle_names_its_libraries_processor(bundle, tmp_path):
+    library = bytearray((bundle / "cpu/sorting.so").read_bytes())
+    library[18:20] = (243).to_bytes(2, "little")
+    (tmp_path / "riscv.so").write_bytes(library)
+    script = (
+        f'[ "$1" = -dumpmachine ] && exec echo riscv64-linux-gnu; exec cp {tmp_path}/riscv.so launcher.so'
+    )
+    cross, folder = (
+        {"CXX": compiler(tmp_path, script), "ITFS_CACHE_DIR": tmp_path / "cache"},
+        tmp_path / "cross",
+    )
+    itfs(*BUILD_SORTING, folder, **cross)
+    assert manifest.read(folder).host == "riscv64"
+
+    assert "is for riscv64 hosts" in itfs(*BUILD_SORTING, folder, status=2)
+    assert "builds for riscv64" in itfs(*BUILD_SORTING, bundle, **cross, status=2)
+    with pytest.raises(Error, match="builds for riscv64"):
+        writer.add(bundle, {"cpu/mine": writer.Content(bytes(library))})
+
+    path = folder / "manifest.json"  # as release 0.1 wrote it
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"host": manifest.read(bundle).host}))
+    itfs(*BUILD_SORTING, folder, **cross)
+    assert manifest.read(folder).host == "riscv64"
+
+
+@pytest.mark.parametrize("content", [b"print('mine')\n", b"mode,kernel\n1,2\n", b"\xff\xfe\0"])
+def test_matrix_overwrites_no_file_but_its_own(tmp_path, content):
+    (path := tmp_path / "mine.csv").write_bytes(content)
+    result = CliRunner().invoke(main, ["matrix", "--quick", "-f", str(path)])
+    assert result.exit_code == 2 and "name another file" in result.output
+    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGKILL])
@@ -217,11 +268,12 @@ def test_verify_runs_nothing_from_another_kind_of_host(bundle):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"host": "riscv128"}))
     output = itfs("verify", bundle)
     assert "not run: it is for riscv128 hosts" in output and "Libraries run here: 0 of 1" in output
+    assert "no library ran here" in itfs("verify", "--require-run", bundle, status=1)
 
 
 def test_verify_runs_only_the_libraries_that_this_release_knows(bundle):
     writer.add(bundle, {f"cpu/{name}": writer.Content(b"later") for name in ("moe_fp4", "gemm_fp4", "mine")})
-    assert "All 5 files passed. Libraries run here: 1 of 4" in itfs("verify", bundle)
+    assert "All 5 files passed. Libraries run here: 1 of 4" in itfs("verify", "--require-run", bundle)
 
 
 def test_without_torch_info_works_and_a_command_that_needs_it_says_so(bundle):

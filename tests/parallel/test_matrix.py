@@ -37,6 +37,7 @@ def test_each_broken_kernel_is_one_fail_and_the_run_goes_on(tmp_path):
         "raise": on_ranks.raising,
         "right": itfs.asm_moe,
     }
+    path.write_text(",".join(matrix.COLUMNS) + "\n")  # an earlier run's file is replaced
     assert not matrix.run_grid(path, ONE_ROW_A_KERNEL, kernels, "cpu")
     rows = read(path)
     assert [row["success"] for row in rows] == ["FAIL", "FAIL", "FAIL", "PASS"]

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import sys
 import time
 from collections import Counter, defaultdict
@@ -52,6 +53,7 @@ def run(csv_path: Path, *, quick: bool = False) -> bool:
 
 
 def run_grid(csv_path: Path, grid: Grid, kernels: dict[str, Kernel], device_type: str) -> bool:
+    _require_own_file(csv_path)
     # NCCL needs a GPU for each rank; over gloo they can share one.
     backend = "nccl" if device_type == "cuda" and torch.cuda.device_count() >= RANKS else "gloo"
     device = torch.cuda.get_device_name() if device_type == "cuda" else "CPU"
@@ -75,6 +77,16 @@ def run_grid(csv_path: Path, grid: Grid, kernels: dict[str, Kernel], device_type
             file.flush()
             passed &= verdict["success"] != "FAIL"
     return passed
+
+
+def _require_own_file(csv_path: Path) -> None:
+    if csv_path.is_file() and csv_path.stat().st_size:
+        with open(csv_path, encoding="utf-8-sig", errors="replace") as file:
+            names = re.findall(r"\w+", file.readline(4096))  # a spreadsheet may have quoted them
+        if not set(names) >= set(COLUMNS):
+            raise ValueError(
+                f"{csv_path} is not a CSV that `itfs matrix` wrote. Remove it, or name another file."
+            )
 
 
 def _verdict(world: World, row: Row, kernel: Kernel, grid: Grid, device_type: str) -> dict[str, str]:
