@@ -23,6 +23,11 @@ class Dtype(enum.IntEnum):
     FP32 = 7
     INT32 = 8
     INT64 = 9
+    E8M0 = 10  # a power of two, for scales
+    MXFP4 = 11  # these four name formats of weights, which no dtype tells
+    NVFP4 = 12
+    MXFP8 = 13
+    UINT4 = 14
 
 
 class Activation(enum.IntEnum):
@@ -135,6 +140,10 @@ def _i32(name: str, note: str = "") -> Field:
     return Field("int32_t", name, note)
 
 
+def _f32(name: str, note: str = "") -> Field:
+    return Field("float", name, note)
+
+
 _STREAM = _output("stream", "a CUstream or hipStream_t")
 _DEVICE = _i32("device", "the GPU's ordinal; on the CPU, the number of threads (0: all cores)")
 _TACTIC = _i64("tactic", "0: the library chooses")
@@ -144,8 +153,8 @@ MOE = Struct(
     addresses=(
         _STREAM,
         _input("hidden_states", "[tokens, hidden]"),
-        _input("w1", "[experts, (1 + gated) * inter, hidden], dense"),
-        _input("w2", "[experts, hidden, inter], dense"),
+        _input("w1", "[experts, (1 + gated) * inter, hidden]"),
+        _input("w2", "[experts, hidden, inter]"),
         _input("topk_weight", "[tokens, topk]"),
         _input("topk_ids", "[tokens, topk]"),
         _output("output", "[tokens, hidden]; may be hidden_states"),
@@ -173,7 +182,7 @@ MOE = Struct(
         _i32("tokens"),
         _i32("topk"),
         _i32("experts"),
-        _i32("global_experts", "entries of expert_mask, at most 4096"),
+        _i32("global_experts", "entries of expert_mask or expert_map, at most 4096"),
         _i32("hidden"),
         _i32("inter"),
         _i32("gated"),
@@ -181,7 +190,7 @@ MOE = Struct(
         _i32("a16"),
         _i32("batch_invariant"),
         _i32("fc1_block_rows", "rows that share a scale: 1, 32, 64 or 128; 0: all"),
-        _i32("fc1_block_columns", "32, 64 or 128; 0: all"),
+        _i32("fc1_block_columns", "32, 64 or 128, or NVFP4's 16; 0: all"),
         _i32("fc2_block_rows"),
         _i32("fc2_block_columns"),
         _i32("hidden_states_dtype"),
@@ -195,6 +204,34 @@ MOE = Struct(
         _i32("expert_mask_dtype", "INT8 (also for bool), INT32 or INT64"),
         _i32("w1_bias_dtype"),
         _i32("w2_bias_dtype"),
+    ),
+    later=(
+        _input("expert_map", "[global_experts]: each id's place in w1, or -1; or NULL"),
+        _input("counts", "int32 [experts]: the live rows of each. Not NULL selects the batched form"),
+        _input("fc1_zero_point", "uint8, one for each scale; NULL: 8"),
+        _input("fc2_zero_point"),
+        _input("fc1_global_scale", "floats [experts, 1 + split_global_scale]; NULL: 1"),
+        _input("fc2_global_scale", "floats [experts]; NULL: 1"),
+        _i64("w1_row_bytes", "between rows, a multiple of 16; 0: dense"),
+        _i64("w1_expert_bytes", "between experts, a multiple of 16; 0: right after the last row's stride"),
+        _i64("w2_row_bytes"),
+        _i64("w2_expert_bytes"),
+        _i64("hidden_states_expert_stride", "batched: hidden_states is [experts, tokens, hidden], topk is 1"),
+        _i64("output_expert_stride", "batched: output too, unweighted; topk_ids and topk_weight are NULL"),
+        _i64("a8_scale_expert_stride"),
+        _f32("routed_scale", "multiplies the result; 0: 1"),
+        _f32("gate_limit", "the gate is at most this, and up within +- this; 0: no limit"),
+        _f32("gate_alpha", "SILU is g * sigmoid(alpha * g); 0: 1"),
+        _f32("up_offset", "added to up, after its limit and cap"),
+        _f32("gate_soft_cap", "SILU's first factor is cap * tanh(g / cap); 0: none"),
+        _f32("up_soft_cap", "up is cap * tanh(u / cap); 0: none"),
+        _i32("limit_after", "the limit applies to the activated gate"),
+        _i32("expert_map_dtype", "INT32 or INT64"),
+        _i32("weight_on_input", "topk_weight multiplies an expert's input, not its output"),
+        _i32("interleaved", "even rows of w1 and w1_bias are the gate's, and odd rows up's"),
+        _i32("split_scales", "the rows of fc1_scale are the gate's, then up's, whose blocks start afresh"),
+        _i32("split_global_scale"),
+        _i32("expected_rows", "batched: a hint of an expert's live rows; 0: tokens"),
     ),
 )
 

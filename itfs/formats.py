@@ -15,6 +15,7 @@ class ScaleShape(enum.IntFlag):
     TENSOR = 1
     CHANNEL = 2
     BLOCK = 4
+    GROUP = 8  # some adjacent columns of one row
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Format:
     narrow_input: Dtype = Dtype.NONE  # the activations' type, unless they keep 16 bits
     scale_dtypes: tuple[Dtype, ...] = ()
     scale_shapes: ScaleShape = ScaleShape.NONE
+    groups: tuple[int, ...] = ()  # the numbers of columns that a group may have
     zero_points: bool = False
+    global_scale: bool = False  # one more factor for a whole matrix
 
     @property
     def has_scales(self) -> bool:
@@ -51,6 +54,11 @@ class Format:
             "ITFS_FORMAT_BITS": self.bits,
             "ITFS_FORMAT_NARROW_INPUT": self.narrow_input.value,
             "ITFS_FORMAT_SCALE_DTYPES": sum(1 << dtype for dtype in self.scale_dtypes),
+            "ITFS_FORMAT_SCALE_SHAPES": self.scale_shapes.value,
+            "ITFS_FORMAT_GROUPS": sum(self.groups),
+            "ITFS_FORMAT_ZERO_POINTS": int(self.zero_points),
+            "ITFS_FORMAT_GLOBAL_SCALE": int(self.global_scale),
+            "ITFS_FORMAT_SIZE_MULTIPLE": self.size_multiple,
         }
 
 

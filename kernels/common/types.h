@@ -34,7 +34,7 @@ template <bool kFirst, class First, class Second>
 using Select = typename Selection<kFirst, First, Second>::Type;
 
 ITFS_SHARED_CODE int bits_of(Dtype dtype) {
-  if (dtype == kInt4) return 4;
+  if (dtype == kInt4 || dtype == kUint4 || dtype == kMxfp4 || dtype == kNvfp4) return 4;
   if (dtype == kBf16 || dtype == kFp16) return 16;
   if (dtype == kFp32 || dtype == kInt32) return 32;
   return dtype == kInt64 ? 64 : 8;
