@@ -1,16 +1,16 @@
 // asm_moe on the CPU. Tokens go through in chunks: sort the slots by expert, then fc1, then fc2.
 // All between the input and the output is float; only per_tensor_quant_scale quantises.
 #pragma once
+#include "experts.h"
 #include "routing.h"
 #include "threads.h"
-#include "tile.h"
 
 namespace itfs::cpu {
 
 constexpr Grid kInt8Grid{127, 1, 0}, kFp8Grid{448, 0x1p-9f, 0.125f}, kFp8fnuzGrid{240, 0x1p-10f, 0.125f};
 constexpr Grid kInputGrid = kFormat.narrow_input == kInt8      ? kInt8Grid
                             : kFormat.narrow_input == kFp8fnuz ? kFp8fnuzGrid
-                                                       : kFp8Grid;
+                                                               : kFp8Grid;
 
 struct Slot {
   int32_t token;
@@ -28,21 +28,20 @@ inline int chunk_tokens(const itfs_moe_args& args) {
   return least(least(args.tokens, kMostTokens), budget / scratch_bytes_per_token(args));
 }
 
-inline Matrix expert_weights(const void* array, int expert, int rows, int columns, Scales scales) {
-  scales.column_stride = 1;
-  scales.row_stride = scales.block_columns ? blocks_of(columns, scales.block_columns) : 1;
-  scales.first = expert * scales.row_stride * (scales.block_rows ? blocks_of(rows, scales.block_rows) : 1);
-  return {array, kFormat.dtype, int64_t(expert) * rows * columns, columns, scales};
+// Sets `to` to `count` values of an optional bias, which lie `step` apart.
+inline void load_bias(float* to, int count, const void* bias, int dtype, int64_t index, int step) {
+  for (int i = 0; i < count; ++i) to[i] = bias ? read_float(bias, dtype, index + i * step) : 0;
 }
 
-// `values` += or *= a part of an optional array.
-inline void add_bias(float* values, int count, const void* bias, int dtype, int64_t index) {
-  if (!bias) return;
-  Sums terms;
-  best_loops().decode(terms, bias, dtype, index, count, 1);
-  best_loops().add_scaled(values, terms, 1, count);
+// values = values * factor + bias
+inline void scale_and_shift(float* values, int count, float factor, const float* bias) {
+  Sums result;
+  __builtin_memcpy(result, bias, count * sizeof(float));
+  best_loops().add_scaled(result, values, factor, count);
+  __builtin_memcpy(values, result, count * sizeof(float));
 }
 
+// Multiplies `values` by a part of an optional array.
 inline void smooth(float* values, int count, const void* scale, int dtype, int64_t index) {
   if (!scale) return;
   Strip factors;
@@ -53,11 +52,14 @@ inline void smooth(float* values, int count, const void* scale, int dtype, int64
 class Chunk {
  public:
   Chunk(const itfs_moe_args& args, int first_token, int tokens)
-      : args(args), first_token(first_token), tokens(tokens), outputs(static_cast<float*>(args.workspace)),
+      : args(args),
+        first_token(first_token),
+        tokens(tokens),
+        outputs(static_cast<float*>(args.workspace)),
         activated(outputs + int64_t(tokens) * args.hidden),
         slots(reinterpret_cast<Slot*>(activated + int64_t(tokens) * args.topk * args.inter)) {}
 
-  void run(const Routing& routing, int threads) {
+  template <class Slots> void run(const Slots& routing, int threads) {
     sort(routing);
     const int row_tiles = first_tile[args.experts];
     const int width1 = tile_width(kTileColumns / (args.gated ? 2 : 1), args.inter, row_tiles, threads);
@@ -76,7 +78,7 @@ class Chunk {
     int expert, first_slot, rows;
   };
 
-  void sort(const Routing& routing) {
+  template <class Slots> void sort(const Slots& routing) {
     int next[kMaxExperts] = {};
     routing.for_each_slot(first_token, tokens, args.topk, [&](int, int, int expert) { ++next[expert]; });
     first_slot[0] = first_tile[0] = 0;
@@ -87,7 +89,8 @@ class Chunk {
     }
     routing.for_each_slot(first_token, tokens, args.topk, [&](int token, int slot, int expert) {
       const int64_t index = token * args.topk_weight_stride + slot;
-      slots[next[expert]++] = {token, read_float(args.topk_weight, args.topk_weight_dtype, index)};
+      slots[next[expert]++] = {token,
+                               args.counts ? 1 : read_float(args.topk_weight, args.topk_weight_dtype, index)};
     });
   }
 
@@ -120,42 +123,55 @@ class Chunk {
   // Computes `width` columns of h. When gated, the tile holds their gate rows and then their up rows.
   void fc1(Tile tile, int column, int width) const {
     const int parts = args.gated ? 2 : 1;
-    const Scales scales{args.fc1_scale,      args.fc1_scale_dtype,  0, 0, 0,
-                        args.fc1_block_rows, args.fc1_block_columns};
-    const Matrix w1 = expert_weights(args.w1, tile.expert, parts * args.inter, args.hidden, scales);
-    const auto weight_row = [&](int c) { return column + (c < width ? c : args.inter + c - width); };
+    const auto weight_row = [&](int c) {
+      return w1_row(args, column + (c < width ? c : c - width), c >= width);
+    };
     const auto load_row = [&](float* to, int r, int k, int count) {
       load_input(to, slots[tile.first_slot + r].token, tile.expert, k, count);
     };
     alignas(64) Sums sums[kTileRows];
-    multiply_tile(sums, tile.rows, parts * width, args.hidden, load_row, w1, weight_row);
+    multiply_tile(sums, tile.rows, parts * width, args.hidden, load_row, w1_of(args, tile.expert),
+                  weight_row);
 
-    const int64_t experts_before = int64_t(tile.expert) * args.inter;
+    Sums bias;
+    float factors[2];
+    for (int half = 0; half < parts; ++half) {
+      const int64_t first = int64_t(tile.expert) * w1_rows(args) + w1_row(args, column, half);
+      load_bias(bias + half * width, width, args.w1_bias, args.w1_bias_dtype, first, 1 + args.interleaved);
+      factors[half] =
+          global_scale(args.fc1_global_scale, args.split_global_scale ? 2 * tile.expert + half : tile.expert);
+    }
     for (int r = 0; r < tile.rows; ++r) {
       float* u = sums[r];
-      for (int c = 0; c < parts * width; c += width)
-        add_bias(u + c, width, args.w1_bias, args.w1_bias_dtype, parts * experts_before + weight_row(c));
-      best_loops().activate(u, width, args.activation);
-      if (args.gated) best_loops().multiply(u, u + width, width);
-      smooth(u, width, args.fc2_smooth_scale, args.fc2_smooth_scale_dtype, experts_before + column);
+      const float weight = args.weight_on_input ? slots[tile.first_slot + r].weight : 1;
+      for (int half = 0; half < parts; ++half)
+        scale_and_shift(u + half * width, width, factors[half] * weight, bias + half * width);
+      if (args.gated)
+        best_loops().gate(u, u + width, width, gate_of(args));
+      else
+        best_loops().activate(u, width, args.activation);
+      smooth(u, width, args.fc2_smooth_scale, args.fc2_smooth_scale_dtype,
+             int64_t(tile.expert) * args.inter + column);
       __builtin_memcpy(activated_row(tile.first_slot + r) + column, u, width * sizeof(float));
     }
   }
 
   // Adds one tile's part to `totals`, which is [tokens, width].
   void fc2(Tile tile, int column, int width, float* totals) const {
-    const Scales scales{args.fc2_scale,      args.fc2_scale_dtype,  0, 0, 0,
-                        args.fc2_block_rows, args.fc2_block_columns};
-    const Matrix w2 = expert_weights(args.w2, tile.expert, args.hidden, args.inter, scales);
     const auto load_row = [&](float* to, int r, int k, int count) {
       __builtin_memcpy(to, activated_row(tile.first_slot + r) + k, count * sizeof(float));
     };
     alignas(64) Sums sums[kTileRows];
-    multiply_tile(sums, tile.rows, width, args.inter, load_row, w2, [&](int c) { return column + c; });
+    multiply_tile(sums, tile.rows, width, args.inter, load_row, w2_of(args, tile.expert),
+                  [&](int c) { return column + c; });
+    Sums bias;
+    load_bias(bias, width, args.w2_bias, args.w2_bias_dtype, int64_t(tile.expert) * args.hidden + column, 1);
+    const float factor = global_scale(args.fc2_global_scale, tile.expert);
     for (int r = 0; r < tile.rows; ++r) {
       const Slot slot = slots[tile.first_slot + r];
-      add_bias(sums[r], width, args.w2_bias, args.w2_bias_dtype, int64_t(tile.expert) * args.hidden + column);
-      best_loops().add_scaled(totals + (slot.token - first_token) * width, sums[r], slot.weight, width);
+      if (args.w2_bias || args.fc2_global_scale) scale_and_shift(sums[r], width, factor, bias);
+      best_loops().add_scaled(totals + (slot.token - first_token) * width, sums[r],
+                              args.weight_on_input ? 1 : slot.weight, width);
     }
   }
 
@@ -164,9 +180,10 @@ class Chunk {
     float* totals = outputs + int64_t(column) * tokens;
     __builtin_memset(totals, 0, tokens * width * sizeof(float));
     for (int index = 0; index < first_tile[args.experts]; ++index) fc2(tile_at(index), column, width, totals);
+    const float routed_scale = args.routed_scale ? args.routed_scale : 1;
     for (int t = 0; t < tokens; ++t) {
       const int64_t index = (first_token + t) * args.output_stride + column;
-      write_row(args.output, args.output_dtype, index, totals + t * width, width, 1);
+      write_row(args.output, args.output_dtype, index, totals + t * width, width, routed_scale);
     }
   }
 
@@ -180,6 +197,49 @@ class Chunk {
   int first_slot[kMaxExperts + 1], first_tile[kMaxExperts + 1];
 };
 
+template <class Slots> void run_chunks(const itfs_moe_args& args, const Slots& routing) {
+  const int threads = thread_count(args.device), chunk = chunk_tokens(args);
+  for (int token = 0; token < args.tokens; token += chunk)
+    Chunk(args, token, least(chunk, args.tokens - token)).run(routing, threads);
+}
+
+inline int run_routed(const itfs_moe_args& args) {
+  const int global_experts = args.expert_mask || args.expert_map ? args.global_experts : args.experts;
+  Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, global_experts);
+  ITFS_TRY(args.expert_map ? routing.apply_map(args.expert_map, args.expert_map_dtype, args.experts)
+                           : routing.apply_mask(args.expert_mask, args.expert_mask_dtype));
+  ITFS_REQUIRE(routing.local_experts == args.experts,
+               "expert_mask must hold a 1 for each of w1's %d experts, got %d ones.", args.experts,
+               routing.local_experts);
+  if (args.fc1_zero_point || args.fc2_zero_point) {
+    bool chosen[kMaxExperts] = {};  // reading every expert's would take longer than a small batch does
+    routing.for_each_slot(0, args.tokens, args.topk, [&](int, int, int expert) { chosen[expert] = true; });
+    for (int expert = 0; expert < args.experts; ++expert)
+      if (chosen[expert]) ITFS_TRY(check_zero_points(args, expert));
+  }
+  run_chunks(args, routing);
+  return ITFS_STATUS_OK;
+}
+
+// Each expert's live rows are a call of their own, whose tokens all go to that expert.
+inline int run_batched(const itfs_moe_args& args) {
+  for (int expert = 0; expert < args.experts; ++expert)
+    if (read<int32_t>(args.counts, expert) > 0) ITFS_TRY(check_zero_points(args, expert));
+  for (int expert = 0; expert < args.experts; ++expert) {
+    itfs_moe_args rows = args;
+    rows.tokens = least(read<int32_t>(args.counts, expert), args.tokens);
+    if (rows.tokens <= 0) continue;
+    const int64_t input_bytes =
+        args.hidden_states_expert_stride * bits_per_element(args.hidden_states_dtype) / 8;
+    rows.hidden_states = static_cast<const char*>(args.hidden_states) + expert * input_bytes;
+    rows.output = static_cast<uint16_t*>(args.output) + expert * args.output_expert_stride;
+    if (args.a8_scale)
+      rows.a8_scale = static_cast<const float*>(args.a8_scale) + expert * args.a8_scale_expert_stride;
+    run_chunks(rows, OneExpert{expert});
+  }
+  return ITFS_STATUS_OK;
+}
+
 }  // namespace itfs::cpu
 
 namespace itfs {
@@ -189,18 +249,7 @@ inline int64_t workspace_bytes(const itfs_moe_args& args) {
 }
 
 inline int run(const itfs_moe_args& args) {
-  const int global_experts = args.expert_mask ? args.global_experts : args.experts;
-  cpu::Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, global_experts);
-  if (const int status = routing.apply_mask(args.expert_mask, args.expert_mask_dtype)) return status;
-  if (routing.local_experts != args.experts)
-    return fail(ITFS_STATUS_BAD_ARGUMENT,
-                "expert_mask must hold a 1 for each of w1's %d experts, got %d ones.", args.experts,
-                routing.local_experts);
-
-  const int threads = cpu::thread_count(args.device), chunk = cpu::chunk_tokens(args);
-  for (int token = 0; token < args.tokens; token += chunk)
-    cpu::Chunk(args, token, cpu::least(chunk, args.tokens - token)).run(routing, threads);
-  return ITFS_STATUS_OK;
+  return args.counts ? cpu::run_batched(args) : cpu::run_routed(args);
 }
 
 }  // namespace itfs

@@ -31,17 +31,38 @@ struct Routing {
     return ITFS_STATUS_OK;
   }
 
+  int apply_map(const void* map, int dtype, int experts) {
+    local_experts = experts;
+    for (int expert = 0; expert < global_experts; ++expert) {
+      const long long local = read_integer(map, dtype, expert);
+      if (local < kSkipped || local >= experts)
+        return fail(ITFS_STATUS_BAD_ARGUMENT,
+                    "expert_map must hold -1 or a place among w1's %d experts, got %lld at index %d.",
+                    experts, local, expert);
+      local_index[expert] = local;
+    }
+    return ITFS_STATUS_OK;
+  }
+
   int expert(int64_t token, int slot) const {
     const int64_t id = read_integer(ids, ids_dtype, token * ids_stride + slot);
     return id >= 0 && id < global_experts ? local_index[id] : kSkipped;
   }
 
   // Calls visit(token, slot, expert) for the slots that are not skipped, in their order.
-  template <class Visit>
-  void for_each_slot(int first_token, int tokens, int topk, const Visit& visit) const {
+  template <class Visit> void for_each_slot(int first_token, int tokens, int topk, const Visit& visit) const {
     for (int token = first_token; token < first_token + tokens; ++token)
       for (int slot = 0; slot < topk; ++slot)
         if (const int local = expert(token, slot); local != kSkipped) visit(token, slot, local);
+  }
+};
+
+// The routing of rows that are grouped by expert already.
+struct OneExpert {
+  int expert;
+
+  template <class Visit> void for_each_slot(int first_token, int tokens, int, const Visit& visit) const {
+    for (int token = first_token; token < first_token + tokens; ++token) visit(token, 0, expert);
   }
 };
 

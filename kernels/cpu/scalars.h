@@ -9,8 +9,7 @@ namespace itfs::cpu {
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t blocks_of(int64_t size, int64_t block) { return (size + block - 1) / block; }
 
-template <class T>
-T read(const void* array, int64_t index = 0) {
+template <class T> T read(const void* array, int64_t index = 0) {
   T value;
   __builtin_memcpy(&value, static_cast<const char*>(array) + index * int64_t(sizeof(T)), sizeof(T));
   return value;
@@ -28,6 +27,10 @@ inline int64_t read_integer(const void* array, int dtype, int64_t index) {
 
 inline float read_float(const void* array, int dtype, int64_t index) {
   if (dtype == ITFS_DTYPE_FP32) return read<float>(array, index);
+  if (dtype == ITFS_DTYPE_E8M0) {
+    const uint32_t byte = read<uint8_t>(array, index);
+    return byte == 0 ? 0x1p-127f : byte == 255 ? __builtin_nanf("") : float_of(byte << 23);
+  }
   const uint32_t bits = read<uint16_t>(array, index), magnitude = bits & 0x7fff;
   if (dtype == ITFS_DTYPE_BF16) return float_of(bits << 16);
   const uint32_t rebias = magnitude >= 0x7c00 ? 224 << 23 : 112 << 23;  // infinity and NaN stay what they are

@@ -33,6 +33,20 @@ struct StoredPanel {
   float scales[kPanelRows];
 };
 
+// Likewise, with a scale for every 1 << shift columns.
+struct GroupedPanel {
+  static constexpr int kMostGroups = kDepth / 16;
+  const char* rows[kPanelRows];
+  int shift;
+  float scales[kPanelRows][kMostGroups], zero_points[kPanelRows][kMostGroups];
+};
+
+// A limit that is not wanted is infinite, and such a cap is 0.
+struct Gate {
+  Activation activation;
+  float limit_before, limit_after, up_limit, alpha, up_offset, gate_cap, up_cap;
+};
+
 // An 8-bit format as a set of floats.
 struct Grid {
   float largest, smallest_step, relative_step;
@@ -45,8 +59,11 @@ struct Loops {
   void (*add_scaled)(float* values, const float* terms, float scale, int count);
   void (*quantise)(float* values, int count, float scale, Grid grid);
   void (*activate)(float* values, int count, int activation);
+  void (*gate)(float* values, const float* ups, int count, const Gate& numbers);
+  void (*widen_groups)(Strip* to, const GroupedPanel* panel, int depth);
   void (*accumulate)(Target to, const Strip* rows, int row_count, const Strip* panel, int depth);
   void (*stream)(Target to, const Strip* rows, int row_count, StoredPanel panel, int depth);
+  void (*stream_groups)(Target to, const Strip* rows, int row_count, const GroupedPanel* panel, int depth);
 };
 
 namespace portable {
@@ -67,6 +84,11 @@ ITFS_VECTOR_CODE Floats from_fp16(Shorts halves) {
   const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7c00) & 112 << 23);
   const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
   return Floats((magnitude < 0x400 ? subnormal : normal) | (bits & INT32_MIN));
+}
+// Of the codes' low three bits: 0 and 0.5, then a float's exponent and first bit, counted from 1.
+ITFS_VECTOR_CODE Floats e2m1_magnitudes(Ints codes) {
+  const Ints size = codes & 7;
+  return Floats(size < 2 ? -size & 126 << 23 : (size << 22) + (126 << 23));
 }
 ITFS_VECTOR_CODE PanelTotals totals_of(const Floats (&v)[kPanelRows]) {
   PanelTotals totals;
@@ -92,6 +114,9 @@ ITFS_VECTOR_CODE Shorts load_bytes(const void* from) {
   return Shorts(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
 }
 ITFS_VECTOR_CODE Floats from_fp16(Shorts halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+ITFS_VECTOR_CODE Floats e2m1_magnitudes(Ints codes) {
+  return _mm256_permutevar8x32_ps(Floats{0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, __m256i(codes));
+}
 ITFS_VECTOR_CODE PanelTotals totals_of(const Floats (&v)[kPanelRows]) {
   const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
