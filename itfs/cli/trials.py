@@ -20,13 +20,12 @@ from itfs.modes import MODES
 from itfs.ops import checks
 from itfs.reference import cases
 from itfs.runtime import calls, devices
-from itfs.tuning.timing import ColdTimer
+from itfs.tuning.trial import Trial
 
 Case = dict[str, Any]
 
 _CHECKED_TOKENS = 32
 _TIMED_CALLS = 15
-_FLUSHED_BYTES = 512 << 20  # more than any GPU's last-level cache
 
 
 def all_devices() -> list[torch.device]:
@@ -108,16 +107,11 @@ def run_moe(case: Case) -> tuple[float, float, str]:
 
 
 def microseconds(case: Case) -> float:
-    """The median time of a call. On a GPU it is a graph's, with the weights out of the cache."""
-    device = case["w1"].device
-    call: Callable[[], object] = partial(itfs.asm_moe, **case)
-    call()
-    if device.type != "cpu":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-        call = graph.replay
-    return ColdTimer(device, _FLUSHED_BYTES).microseconds(call, _TIMED_CALLS)
+    """The median time of a call like this one, by the tuner's method."""
+    with calls.recorded() as seen:
+        itfs.asm_moe(**case)
+    problem, choice = seen[0]
+    return Trial(problem).microseconds([choice], _TIMED_CALLS)[0]
 
 
 def try_library(arch: str, name: str) -> tuple[bool, str]:

@@ -20,10 +20,9 @@ from itfs.tuning import choices
 from itfs.tuning import file as tuning_file
 from itfs.tuning.trial import Trial
 
-SEARCH_SECONDS = 4.0  # for one problem; the final round takes part of another second
-FIRST_REPEATS, FINAL_REPEATS, FINALISTS = 5, 21, 4
-FINAL_MICROSECONDS = 100_000  # a slow call gets fewer repeats
-MARGIN = 0.99  # the default keeps its place against a gain that may be noise
+SEARCH_SECONDS = 4.0  # for one problem; the two rounds after it take part of another second
+FIRST_REPEATS, FINAL_REPEATS, FINALISTS = 3, 11, 4
+MARGIN = 0.97  # the default keeps its place against a gain that may be noise, or luck in the routing
 
 
 @contextmanager
@@ -80,14 +79,26 @@ def _tune(problem: Problem) -> Choice:
     if not times:
         raise Error(f"no tactic of {key.op}_{key.weights} gives the right result for {key.problem}")
 
-    repeats = max(1, min(FINAL_REPEATS, int(FINAL_MICROSECONDS / min(times.values()))))
-    finalists = {*_leaders(times), *({DEFAULT} & times.keys())}
-    times = {choice: trial.microseconds(choice, repeats) for choice in sorted(finalists)}
-    best = min(times, key=lambda choice: times[choice] * (MARGIN if choice == DEFAULT else 1))
-    logger().info("%s: %.1f us with %s", key.problem, times[best], problem.plan(best).description)
+    best, microseconds = _winner(trial, times)
+    description = "the default, " * (best == DEFAULT) + problem.plan(best).description
+    logger().info("%s: %.1f us with %s", key.problem, microseconds, description)
     fixed_n_k = (problem.sizes["n"], problem.sizes["k"]) if best.fixed_n_k else None
-    choices.adopt({key: tuning_file.Entry(build, best.tactic, fixed_n_k, round(times[best], 2))})
+    choices.adopt({key: tuning_file.Entry(build, best.tactic, fixed_n_k, round(microseconds, 2))})
     return best
+
+
+def _winner(trial: Trial, times: dict[Choice, float]) -> tuple[Choice, float]:
+    """The least of many noisy times flatters its tactic, so that one must beat the default once more."""
+    finalists = list(dict.fromkeys([*({DEFAULT} & times.keys()), *_leaders(times)]))
+    if len(finalists) > 1:
+        times = dict(zip(finalists, trial.microseconds(finalists, FINAL_REPEATS, seed=1), strict=True))
+    best = _leaders(times)[0]
+    if best == DEFAULT or DEFAULT not in times:
+        return best, times[best]
+    if times[best] > MARGIN * times[DEFAULT]:
+        return DEFAULT, times[DEFAULT]
+    default_again, best_again = trial.microseconds([DEFAULT, best], FINAL_REPEATS, seed=2)
+    return (best, best_again) if best_again <= MARGIN * default_again else (DEFAULT, default_again)
 
 
 def _race(trial: Trial, candidates: list[Choice], times: dict[Choice, float], deadline: float) -> None:
@@ -95,7 +106,7 @@ def _race(trial: Trial, candidates: list[Choice], times: dict[Choice, float], de
         if time.monotonic() > deadline:
             return
         if trial.is_right(choice):
-            times[choice] = trial.microseconds(choice, FIRST_REPEATS)
+            (times[choice],) = trial.microseconds([choice], FIRST_REPEATS)
         else:
             warnings.warn(f"Tactic {choice.tactic:#x} gave a wrong result, and is left out.", stacklevel=1)
 
@@ -138,12 +149,9 @@ def _checked_path(cache: object) -> Path:
 
 def _save(path: Path) -> None:
     try:
-        saved = tuning_file.read(path)  # again: another process may have added to it
+        tuning_file.update(path, choices.tuned)  # reads it again: another process may have added to it
     except FileNotFoundError:
-        saved = None
+        tuning_file.write(path, choices.tuned)
     except ValueError:
-        saved = None
         path.replace(path.with_name(f"{path.name}.bak"))  # it may be another file, named by mistake
-    entries = (saved or {}) | choices.tuned
-    if entries != saved:
-        tuning_file.write(path, entries)
+        tuning_file.write(path, choices.tuned)

@@ -68,7 +68,11 @@ def nothing_tuned():
 @pytest.fixture
 def stand_in(monkeypatch):
     monkeypatch.setattr(problem, "find", StandIn)
-    monkeypatch.setattr(Trial, "microseconds", lambda _, c, repeats: MICROSECONDS[c.tactic] - c.fixed_n_k)
+    monkeypatch.setattr(Trial, "microseconds", lambda _, chosen, repeats, seed=0: list(map(time_of, chosen)))
+
+
+def time_of(choice):
+    return MICROSECONDS[choice.tactic] - choice.fixed_n_k
 
 
 @pytest.fixture
@@ -97,6 +101,21 @@ def test_the_fastest_right_tactic_wins_and_lasts_for_its_bucket(stand_in):
     got = {tokens: choice_for(moe_case(tokens=tokens)).tactic for tokens in (8, 9, 15, 16, 17)}
     assert got == {8: 0, 9: FAST, 15: 0, 16: FAST, 17: 0}
     assert choice_for(moe_case(inter=64)) == choice_for(moe_case("fp8")) == DEFAULT
+
+
+@pytest.mark.parametrize(
+    ("rounds", "winner"),
+    [((10, 19, 19), FAST), ((10, 19.8, 10), 0), ((10, 10, 19.8), 0), ((10, 10, 25), 0), ((10, 25, 10), 0)],
+)
+def test_a_tactic_must_beat_the_default_by_the_margin_twice_more(stand_in, monkeypatch, rounds, winner):
+    def microseconds(trial, chosen, repeats, seed=0):
+        assert seed == 0 or DEFAULT in chosen
+        return [rounds[seed] if choice.tactic == FAST else time_of(choice) for choice in chosen]
+
+    monkeypatch.setattr(Trial, "microseconds", microseconds)
+    with itfs.autotune():
+        assert choice_for(moe_case()).tactic == winner
+    assert [entry.microseconds for entry in choices.tuned.values()] == [19 if winner else 20]
 
 
 def test_a_call_that_was_prepared_before_tuning_takes_the_new_tactic(stand_in, monkeypatch):
@@ -251,6 +270,21 @@ def test_a_damaged_or_stale_file_is_ignored_with_a_warning(tuned_file, monkeypat
     monkeypatch.setenv("ITFS_TUNING_FILE", str(tuned_file))
     with pytest.warns(UserWarning, match="Ignoring"):
         assert choice_for(moe_case()) == DEFAULT
+
+
+@pytest.mark.filterwarnings("error:Ignoring")
+@pytest.mark.parametrize("later", [{"weights": "fp3"}, {"arch": "sm_990"}, {"op": "attention"}])
+def test_an_entry_from_a_later_release_is_skipped_and_kept(tuned_file, later):
+    document = json.loads(tuned_file.read_text())
+    document["entries"][0] |= {"a new field": 1}
+    document["entries"].append(document["entries"][0] | later | {"tactic": "of a new kind"})
+    tuned_file.write_text(json.dumps(document))
+    assert len(tuning_file.read(tuned_file)) == 1
+    with itfs.autotune(tuned_file):
+        assert choices.tuned and choice_for(moe_case()).tactic == FAST
+        itfs.asm_moe(**moe_case(tokens=1))
+    rows = json.loads(tuned_file.read_text())["entries"]
+    assert len(rows) == 3 and all(row in rows for row in document["entries"])
 
 
 def test_a_file_that_is_no_tuning_file_is_not_lost(stand_in, tmp_path):
