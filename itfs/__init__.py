@@ -9,6 +9,9 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "asm_moe": "itfs.ops.moe.call",
     "moe_workspace_size": "itfs.ops.moe.call",
+    "MoE": "itfs.ops.moe.layer",
+    "Gate": "itfs.ops.moe.gate",
+    "Weights": "itfs.ops.weight_stack",
     "moe_sorting": "itfs.ops.sorting.call",
     "quantize": "itfs.ops.weights",
     "from_aiter": "itfs.ops.weights",

@@ -6,10 +6,11 @@ Each call's struct starts with its own size and grows only at its end, where zer
 
 import enum
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 
 class Dtype(enum.IntEnum):
@@ -90,6 +91,10 @@ class Struct:
         size = Field("int64_t", "struct_size", f"sizeof({self.name})")
         return (size, *self.addresses, *self.sizes, *self.later)
 
+    @cached_property
+    def pointers(self) -> list[str]:
+        return [f.name for f in self.fields if _PACK_CODES[f.ctype] == "P"]
+
     @property
     def layout(self) -> list[tuple[str, str]]:
         """Each field's type and name."""
@@ -114,6 +119,23 @@ class Struct:
         if values:
             raise TypeError(f"{self.name} has no field {', '.join(values)}")
         return packed
+
+    def packer(self, packed: bytes, names: Sequence[str]) -> Callable[[list[int]], bytes]:
+        """A function that gives the whole struct `packed`, with a list of addresses in the fields `names`."""
+        codes, order, end = "", [], 0
+        kept: list[Any] = []
+        for start, place in [*sorted((self.offset_of(n), i) for i, n in enumerate(names)), (self.size, None)]:
+            if any(between := packed[end:start]):
+                codes += f"{len(between)}s"
+                order.append(len(names) + len(kept))
+                kept.append(between)
+            else:
+                codes += f"{len(between)}x"
+            if place is not None:
+                codes, end = codes + "P", start + 8
+                order.append(place)
+        pack, arrange = struct.Struct(codes).pack, itemgetter(*order)
+        return lambda addresses: pack(*arrange(addresses + kept))
 
     def offset_of(self, name: str) -> int:
         index = [f.name for f in self.fields].index(name)

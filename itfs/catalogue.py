@@ -33,6 +33,8 @@ WEIGHTS = {
     "gemm": ("fp8", "fp8fnuz"),
     "sorting": ("",),
 }
+# The formats that have GPU binaries. The CPU has them all.
+GPU_FORMATS = ("bf16", "fp16", "fp8", "fp8fnuz", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Config:
         return "_".join(filter(None, (self.op, self.weights, sizes)))
 
     @property
+    def has_kernels(self) -> bool:
+        return self.arch == "cpu" or self.weights in ("", *GPU_FORMATS)
+
+    @property
     def defines(self) -> dict[str, int]:
         """The macros that the kernels and the launcher are both compiled with."""
         defines = FORMATS[self.weights].defines if self.weights else {}
@@ -59,4 +65,5 @@ class Config:
 
 
 def configs(arch: str) -> list[Config]:
-    return [Config(op, weights, arch) for op, types in WEIGHTS.items() for weights in types]
+    every = (Config(op, weights, arch) for op, types in WEIGHTS.items() for weights in types)
+    return [config for config in every if config.has_kernels]

@@ -1,11 +1,10 @@
 """The weight formats. Python's checks and both compilers read these rows, so this module imports no torch."""
 
 import enum
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from itfs.abi import Dtype
+from itfs.limits import BLOCK_SIZES
 
 
 class ScaleShape(enum.IntFlag):
@@ -31,6 +30,7 @@ class Format:
     groups: tuple[int, ...] = ()  # the numbers of columns that a group may have
     zero_points: bool = False
     global_scale: bool = False  # one more factor for a whole matrix
+    named: bool = False  # a caller must name it, since its dtype doesn't tell
 
     @property
     def has_scales(self) -> bool:
@@ -44,7 +44,12 @@ class Format:
     @property
     def size_multiple(self) -> int:
         """The hidden and intermediate sizes are multiples of this, so that rows are 16-byte aligned."""
-        return 128 // self.bits
+        return max(128 // self.bits, self.only_group)
+
+    @property
+    def only_group(self) -> int:
+        """The size of a group, where the format fixes it; else 0."""
+        return self.groups[0] if len(self.groups) == 1 else 0
 
     @property
     def defines(self) -> dict[str, int]:
@@ -62,7 +67,12 @@ class Format:
         }
 
 
-_SCALES = (Dtype.FP32, Dtype.BF16), ScaleShape.TENSOR | ScaleShape.CHANNEL | ScaleShape.BLOCK
+_FLOATS = (Dtype.FP32, Dtype.BF16, Dtype.FP16)
+_SCALES = (*_FLOATS, Dtype.E8M0), ScaleShape.TENSOR | ScaleShape.CHANNEL | ScaleShape.BLOCK
+_MX_SCALES = (Dtype.E8M0,), ScaleShape.GROUP, (32,)
+_NV_SCALES = (Dtype.FP8,), ScaleShape.GROUP, (16,)
+_UINT4_SCALES = _FLOATS, ScaleShape.CHANNEL | ScaleShape.GROUP, BLOCK_SIZES
+_FP4, _WORDS = ("uint8", "int8", "float4_e2m1fn_x2"), ("int32", "uint32")
 
 FORMATS = {
     row.name: row
@@ -72,16 +82,10 @@ FORMATS = {
         Format("fp8", Dtype.FP8, 8, ("float8_e4m3fn",), 448, Dtype.FP8, *_SCALES),
         Format("fp8fnuz", Dtype.FP8FNUZ, 8, ("float8_e4m3fnuz",), 240, Dtype.FP8FNUZ, *_SCALES),
         Format("int8", Dtype.INT8, 8, ("int8",), 127, Dtype.INT8, *_SCALES),
-        Format("int4", Dtype.INT4, 4, ("int32", "uint32"), 7, Dtype.FP8, *_SCALES),
+        Format("int4", Dtype.INT4, 4, _WORDS, 7, Dtype.FP8, *_SCALES),
+        Format("mxfp4", Dtype.MXFP4, 4, _FP4, 6, Dtype.NONE, *_MX_SCALES, named=True),
+        Format("nvfp4", Dtype.NVFP4, 4, _FP4, 6, Dtype.NONE, *_NV_SCALES, global_scale=True, named=True),
+        Format("mxfp8", Dtype.MXFP8, 8, ("float8_e4m3fn",), 448, Dtype.NONE, *_MX_SCALES, named=True),
+        Format("uint4", Dtype.UINT4, 4, _WORDS, 7, Dtype.NONE, *_UINT4_SCALES, zero_points=True, named=True),
     )
 }
-
-
-def format_of(arguments: Mapping[str, Any], weights: str = "w1") -> Format:
-    """The format of the tensor `arguments[weights]`, given the other arguments of its call."""
-    dtype = str(arguments[weights].dtype).removeprefix("torch.")
-    for row in FORMATS.values():
-        if dtype in row.stored:
-            return row
-    *others, last = dict.fromkeys(name for row in FORMATS.values() for name in row.stored)
-    raise TypeError(f"{weights} must be {', '.join(others)} or {last}, got {dtype}.")

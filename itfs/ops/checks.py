@@ -27,6 +27,7 @@ _CODES = {
     torch.bool: Dtype.INT8,
     torch.float32: Dtype.FP32,
     torch.int32: Dtype.INT32,
+    torch.uint32: Dtype.INT32,  # an id that then reads as negative is no expert's either way
     torch.int64: Dtype.INT64,
 }
 
@@ -167,7 +168,11 @@ def spans_overlap(first: Tensor, second: Tensor) -> bool:
 
 def in_place_or_apart(x: Tensor, output: Tensor) -> None:
     """A row of the output may not lie on a later or earlier row of the input."""
-    if len(x) == 1 or not spans_overlap(x, output):
+    if x.shape[:-1].numel() == 1 or not spans_overlap(x, output):
+        return
+    if x.ndim > 2:
+        if (x.data_ptr(), x.stride(), x.element_size()) != (output.data_ptr(), output.stride(), 2):
+            raise ValueError("output must be hidden_states itself, or lie apart from it.")
         return
     x_pitch, pitch = (tensor.stride(0) * tensor.element_size() for tensor in (x, output))
     shift = output.data_ptr() - x.data_ptr()

@@ -10,7 +10,7 @@ from itfs.runtime import memory
 
 def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | None) -> dict[str, int]:
     """Checks the routing, and returns the fields that describe it in the C ABI."""
-    checks.dtype("topk_ids", topk_ids, checks.INDICES)
+    checks.dtype("topk_ids", topk_ids, (*checks.INDICES, torch.uint32))
     checks.dtype("topk_weight", topk_weight, checks.FLOATS)
     checks.rank("topk_ids", topk_ids, "tokens", "topk")
     tokens, topk = topk_ids.shape

@@ -6,7 +6,7 @@ the tracer, and leaves every check to the operation itself, at run time. A wrapp
 only joins its result to autograd's graph.
 """
 
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,15 +15,21 @@ from torch import Tensor
 
 from itfs.ops.autograd import forbid_backward
 from itfs.ops.gemm import call as gemm
-from itfs.ops.moe import call as moe
 from itfs.ops.moe.checks import output_dtype
+from itfs.ops.moe.gate import Gate
+from itfs.ops.moe.launch import run_moe
 from itfs.ops.sorting import call as sorting
+from itfs.ops.storage import Hints
 
 _library = torch.library.Library("itfs", "FRAGMENT")
 
 
+def _names(schema: str) -> list[str]:
+    return [parameter.split()[-1] for parameter in schema.split(",")]
+
+
 def _operator(name: str, schema: str, function: Callable[..., object]) -> None:
-    names = [parameter.split()[-1] for parameter in schema.split(",")]
+    names = _names(schema)
 
     @torch.no_grad()
     def run(*values: Any) -> None:
@@ -34,16 +40,57 @@ def _operator(name: str, schema: str, function: Callable[..., object]) -> None:
     torch.library.register_fake(f"itfs::{name}", lambda *values: None, lib=_library)
 
 
-_operator(
-    "asm_moe",
-    """Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weight, Tensor topk_ids, Tensor? fc1_scale,
-    Tensor? fc2_scale, Tensor? fc1_smooth_scale, Tensor? fc2_smooth_scale, bool a16,
-    Tensor? per_tensor_quant_scale, Tensor? expert_mask, str activation, Tensor(a!) output,
-    Tensor(b!)? sorted_token_ids, Tensor(c!)? sorted_weights, Tensor(d!)? sorted_expert_ids,
-    Tensor(e!)? num_valid_ids, Tensor? a8, Tensor? a8_scale, Tensor(f!)? workspace, int[]? block_shape,
-    Tensor? w1_bias, Tensor? w2_bias, bool batch_invariant""",
-    moe.asm_moe,
-)
+_MOE_SCHEMA = """Tensor hidden_states, Tensor w1, Tensor w2, Tensor(a!) output, Tensor(b!)? workspace,
+    Tensor? topk_weight, Tensor? topk_ids, Tensor? counts, Tensor? expert_mask, Tensor? expert_map,
+    Tensor? fc1_scale, Tensor? fc1_zero_point, Tensor? fc1_global_scale, Tensor? fc1_smooth_scale,
+    Tensor? fc2_scale, Tensor? fc2_zero_point, Tensor? fc2_global_scale, Tensor? fc2_smooth_scale,
+    Tensor? w1_bias, Tensor? w2_bias, Tensor? per_tensor_quant_scale, Tensor? a8, Tensor? a8_scale,
+    Tensor(c!)? sorted_token_ids, Tensor(d!)? sorted_weights, Tensor(e!)? sorted_expert_ids,
+    Tensor(f!)? num_valid_ids, bool? a16, bool batch_invariant, bool? weight_on_input, float? routed_scale,
+    SymInt? expected_rows, int[]? block_shape, str activation, float[]? gate, str? w1_format, int[]? w1_hints,
+    str? w2_format, int[]? w2_hints"""
+_MOE_NAMES = _names(_MOE_SCHEMA)
+
+
+def _as_numbers(arguments: dict[str, Any]) -> dict[str, Any]:
+    """An operator takes no objects of ours, so a gate and the weights' hints go as names and numbers."""
+    plain = {name: arguments.get(name) for name in _MOE_NAMES}
+    plain["batch_invariant"] = arguments.get("batch_invariant", False)
+    gate = arguments.get("activation", "silu")
+    if isinstance(gate, Gate):
+        caps = [cap or 0.0 for cap in gate.soft_caps or (None, None)]
+        plain["gate"] = [gate.limit or 0.0, float(gate.limit_after), gate.alpha, gate.up_offset, *caps]
+        gate = gate.activation
+    plain["activation"] = getattr(gate, "name", gate)
+    for name in ("w1", "w2"):
+        if (hints := arguments.get(f"{name}_hints")) is not None:
+            flags = int(hints.interleaved), int(hints.split_scales)
+            plain[f"{name}_format"], plain[f"{name}_hints"] = (
+                hints.format,
+                [*flags, *(hints.block_shape or ())],
+            )
+    return plain
+
+
+def _from_numbers(**plain: Any) -> None:
+    if (numbers := plain.pop("gate")) is not None:
+        plain["activation"] = _gate(plain["activation"], *numbers)
+    for name in ("w1", "w2"):
+        format, hints = plain.pop(f"{name}_format"), plain[f"{name}_hints"]
+        if hints is not None:
+            plain[f"{name}_hints"] = Hints(format, tuple(hints[2:]) or None, bool(hints[0]), bool(hints[1]))
+    run_moe(**plain)
+
+
+@functools.lru_cache(256)
+def _gate(name: str, limit: float, after: float, alpha: float, offset: float, *caps: float) -> Gate:
+    soft_caps = caps[0] or None, caps[1] or None
+    return Gate(
+        name, limit=limit or None, limit_after=bool(after), alpha=alpha, up_offset=offset, soft_caps=soft_caps
+    )
+
+
+_operator("asm_moe", _MOE_SCHEMA, _from_numbers)
 _operator("fp8_gemm", "Tensor[] lhs, Tensor[] rhs, Tensor(a!) out", gemm.fp8_gemm)
 _operator(
     "fp8_grouped_gemm",
@@ -63,20 +110,16 @@ _operator(
     lambda ids, weights, experts, counts, **rest: sorting.sort_into((ids, weights, experts, counts), **rest),
 )
 
-_ASM_MOE_PARAMETERS = tuple(inspect.signature(moe.asm_moe).parameters)
 
-
-def asm_moe(traced: bool, *args: Any, **options: Any) -> Tensor:
-    arguments = dict(zip(_ASM_MOE_PARAMETERS, args, strict=False)) | options
+def moe(traced: bool, caller: str, arguments: dict[str, Any]) -> Tensor:
     with torch.no_grad():
         if traced:
-            x, output, activation = (arguments[name] for name in ("hidden_states", "output", "activation"))
+            x, output = arguments["hidden_states"], arguments["output"]
             output = x.new_empty(x.shape, dtype=output_dtype(x)) if output is None else output
-            arguments.update(output=output, activation=getattr(activation, "name", activation))
-            torch.ops.itfs.asm_moe(**arguments)
+            torch.ops.itfs.asm_moe(*_as_numbers(arguments | {"output": output}).values())
         else:
-            output = moe.asm_moe(**arguments)
-    return forbid_backward(output, "asm_moe", *arguments.values())
+            output = run_moe(**arguments)
+    return forbid_backward(output, caller, *arguments.values())
 
 
 def scaled_gemm(

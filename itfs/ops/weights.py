@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from itfs.formats import FORMATS, Format, format_of
+from itfs.formats import FORMATS, Format
 from itfs.limits import BLOCK_SIZES
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
-from itfs.ops.moe.checks import checked_block_shape
+from itfs.ops.storage import checked_block_shape, format_of
 
-# What `quantize` takes for each format that has scales: its dtype, or its name if no dtype says enough.
+# What `quantize` takes for each format that it makes: its dtype, or its name if that is packed.
 QUANTIZED: dict[str, torch.dtype | str] = {
-    name: name if row.is_packed else checks.stored(row)[0] for name, row in FORMATS.items() if row.has_scales
+    name: name if row.is_packed else checks.stored(row)[0]
+    for name, row in FORMATS.items()
+    if row.has_scales and not row.named
 }
 _ROWS = {dtype: FORMATS[name] for name, dtype in QUANTIZED.items()}
+_HEIGHTS = (1, *BLOCK_SIZES)  # one row, for activations
 _CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
 
 
@@ -42,7 +45,7 @@ def quantize(
     row = _ROWS[dtype]
     if columns % (packing := checks.weights_per_element(row)):
         raise ValueError(f"w must have a multiple of {packing} columns for {row.name}, got {list(w.shape)}.")
-    block = (1, columns) if block_shape is None else checked_block_shape(block_shape, (1, *BLOCK_SIZES))
+    block = (1, columns) if block_shape is None else checked_block_shape(block_shape, _HEIGHTS, BLOCK_SIZES)
 
     matrices = w.unsqueeze(0).flatten(0, -3)
     stored, width = checks.stored(row)[0], columns // packing
@@ -64,14 +67,9 @@ def round_to(values: Tensor, dtype: torch.dtype | str) -> Tensor:
     row = _ROWS[dtype]
     values = values.clamp(-_largest(row), _largest(row))
     if row.is_packed:
-        return _PACKINGS[row.name][0](values)
+        return pack_int4(values)
     stored = checks.stored(row)[0]
     return (values if stored.is_floating_point else values.round()).to(stored)
-
-
-def unpacked(row: Format, weights: Tensor) -> Tensor:
-    """The values of `weights` before their scales, one in each element."""
-    return _PACKINGS[row.name][1](weights) if row.is_packed else weights
 
 
 def spread(scale: Tensor, block: Sequence[int], rows: int, columns: int) -> Tensor:
@@ -93,14 +91,11 @@ def unpack_int4(words: Tensor) -> Tensor:
     return torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(-2)
 
 
-_PACKINGS = {"int4": (pack_int4, unpack_int4)}
-
-
 @torch.no_grad()
 def from_aiter(w: Tensor) -> Tensor:
     """Returns row-major weights from AITER's shuffled ones, and from its int4 packing for int32."""
     checks.is_tensor("w", w)
-    row = format_of({"w": w}, "w")
+    row = format_of("w", w)
     if getattr(w, "is_shuffled", None) is False:
         raise ValueError("w must be shuffled, got weights that are row-major already (is_shuffled is False).")
     if w.ndim < 2 or w.shape[-2] % 16 or w.shape[-1] * w.element_size() % 16 or not w.numel():

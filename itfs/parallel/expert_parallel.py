@@ -13,8 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from itfs.limits import MAX_EXPERTS, MAX_TOKENS
 from itfs.ops import checks, routing, weights
 from itfs.ops.moe import checks as moe_checks
-from itfs.ops.moe.call import asm_moe, moe_workspace_size
+from itfs.ops.moe.arguments import OPTIONS, flattened
+from itfs.ops.moe.call import asm_moe
+from itfs.ops.moe.launch import run_moe
 from itfs.ops.sorting.checks import BUFFERS
+from itfs.ops.storage import format_of
+from itfs.ops.weight_stack import Weights
 from itfs.parallel.agreement import FixedCapacity, Handshake
 from itfs.parallel.collectives import Collectives
 from itfs.parallel.dispatch import Exchange
@@ -26,7 +30,7 @@ DISPATCHES = ("all_to_all", "all_gather", "all_reduce")
 _ASM_MOE = inspect.signature(asm_moe)
 _PER_TOKEN = ("hidden_states", "topk_weight", "topk_ids", "a8", "a8_scale", "output")
 
-Arguments = dict[str, Any]  # asm_moe's, by name
+Arguments = dict[str, Any]  # asm_moe's, by name and flat
 
 
 class ExpertParallel:
@@ -62,13 +66,13 @@ class ExpertParallel:
         self._agreement = (
             FixedCapacity(self._collectives, max_tokens) if max_tokens else Handshake(self._collectives)
         )
-        self._kernel: Callable[..., Tensor] = asm_moe  # the feature matrix tries others
+        self._kernel: Callable[..., Tensor] = run_moe  # the feature matrix tries others
 
     def __call__(
         self,
         hidden_states: Tensor,
-        w1: Tensor,
-        w2: Tensor,
+        w1: Tensor | Weights,
+        w2: Tensor | Weights,
         topk_weight: Tensor,
         topk_ids: Tensor,
         **options: Any,
@@ -78,10 +82,10 @@ class ExpertParallel:
         call = torch.compiler.disable(self._call) if is_dynamo_compiling() else self._call
         return call(hidden_states, w1, w2, topk_weight, topk_ids, **options)
 
-    def _call(self, *tensors: Tensor, **options: Any) -> Tensor:
+    def _call(self, *tensors: Tensor | Weights, **options: Any) -> Tensor:
         tracing.refuse_recording("ExpertParallel")
         try:
-            given = _ASM_MOE.bind(*tensors, **options).arguments
+            given = flattened(_ASM_MOE.bind(*tensors, **options).arguments)
             arguments = {name: tracing.waited(value) for name, value in given.items()}
             self._check(arguments)
         except Exception:
@@ -101,7 +105,7 @@ class ExpertParallel:
         for name in ("expert_mask", *BUFFERS):
             if arguments.get(name) is not None:
                 raise ValueError(f"{name} must be None: ExpertParallel routes the tokens itself.")
-        tensors = {name: value for name, value in arguments.items() if name not in moe_checks.OPTIONS}
+        tensors = {name: value for name, value in arguments.items() if name not in OPTIONS}
         checks.same_device(tensors, moe_checks.REQUIRED)
         memory.require_all(tensors)
         _check_tokens(arguments, self._max_tokens)
@@ -113,13 +117,13 @@ class ExpertParallel:
             )
         if self.local_experts:  # a call with no tokens checks the rest, and builds the library
             given = (name for name in _PER_TOKEN if arguments.get(name) is not None)
-            asm_moe(**arguments | {name: torch.atleast_1d(arguments[name])[:0] for name in given})
+            run_moe(**arguments | {name: torch.atleast_1d(arguments[name])[:0] for name in given})
 
     def _run(self, arguments: Arguments) -> Tensor:
         x, output = arguments["hidden_states"], arguments.get("output")
         dtype = moe_checks.output_dtype(x, output)
         scales = arguments["a8_scale"] if x.dtype in checks.BYTES else x[:, :0]
-        tokens = Tokens(x, scales, arguments["topk_weight"], arguments["topk_ids"])
+        tokens = Tokens(x, scales, arguments["topk_weight"], _signed(arguments["topk_ids"]))
         layer = {name: value for name, value in arguments.items() if name not in _PER_TOKEN}
         quantize = self._wire_quantizer(x, layer)
         capacity = self._agreement.capacity(
@@ -146,7 +150,9 @@ class ExpertParallel:
         dtype = layer["w1"].dtype
         if self._dispatch != "all_to_all" or dtype not in checks.FP8S or x.dtype not in checks.HALVES:
             return None
-        if layer.get("a16") or layer.get("fc1_smooth_scale") is not None:
+        hints = layer.get("w1_hints")
+        row = format_of("w1", layer["w1"], hints and hints.format)
+        if moe_checks.keeps_16_bits(row, layer.get("a16")) or layer.get("fc1_smooth_scale") is not None:
             return None
         return functools.partial(_quantized, dtype, layer.get("per_tensor_quant_scale"))
 
@@ -182,9 +188,17 @@ class ExpertParallel:
             arguments |= {"a8_scale": tokens.scales, "per_tensor_quant_scale": None}
         # How many rows arrive is up to the other ranks, and by now an error would leave them waiting.
         workspace = layer.get("workspace")
-        if workspace is not None and workspace.nbytes < moe_workspace_size(**arguments):
+        if (
+            workspace is not None
+            and workspace.nbytes < moe_checks.moe_problem(arguments).plan().workspace_bytes
+        ):
             arguments["workspace"] = None
         return self._kernel(**arguments)
+
+
+def _signed(ids: Tensor) -> Tensor:
+    """torch has next to no arithmetic on uint32."""
+    return ids.view(torch.int32) if ids.dtype == torch.uint32 else ids
 
 
 def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:

@@ -1,5 +1,6 @@
 """Seeded Gaussian arguments for every mode, for the commands, the benchmarks and the tests."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from itfs.formats import FORMATS
 from itfs.modes import MODES, Mode
 from itfs.ops import checks, weights
 from itfs.ops.checks import ceil_div
+from itfs.ops.moe.gate import Gate
+from itfs.ops.weight_stack import Weights
 from itfs.ops.weights import QUANTIZED
 
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -46,28 +49,32 @@ def moe_case(
     hidden: int = 256,
     inter: int = 128,
     gated: bool = True,
-    activation: str = "silu",
+    activation: str | Gate = "silu",
+    interleaved: bool = False,
     bias: bool = False,
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str = "cpu",
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Keyword arguments for asm_moe. `dtype` is that of the activations, with quantised weights."""
+    """Keyword arguments for asm_moe. `dtype` is that of the activations, with quantised weights.
+
+    The weights are plain tensors, unless only `Weights` can say what they mean.
+    """
     mode = MODES[mode] if isinstance(mode, str) else mode
     draw, rows = Draw(device, seed), inter * (1 + gated)
     row = FORMATS[mode.weights]
     dtype = dtype if row.has_scales else checks.stored(row)[0]
     case: dict[str, Any] = {"activation": activation}
     for layer, shape in ((1, (experts, rows, hidden)), (2, (experts, hidden, inter))):
-        case[f"w{layer}"], scale = _weights(draw, mode, dtype, *shape)
-        if scale is not None:
-            case[f"fc{layer}_scale"] = scale
+        halves = layer == 1 and gated
+        stack = _weights(draw, mode, *shape, split=halves and mode.split)
+        case[f"w{layer}"] = interleave(stack) if halves and interleaved else stack
         if mode.smooth:
             case[f"fc{layer}_smooth_scale"] = draw.uniform(0.5, 1.5, experts, 1, shape[2])
         if bias:
             case[f"w{layer}_bias"] = draw.normal(experts, shape[1]) / 4
-    if isinstance(mode.scales, tuple) and mode.scales != (128, 128):
-        case["block_shape"] = mode.scales
+    if fits_plain_tensors(mode, interleaved):
+        case = plain(case)
     if mode.a16:
         case["a16"] = True
     if mode.fixed_scale:
@@ -79,6 +86,41 @@ def moe_case(
         quantized = weights.quantize(case["hidden_states"], QUANTIZED[mode.input], block)
         case["hidden_states"], case["a8_scale"] = quantized
     return case | routing(tokens, experts, topk, device=device, seed=seed)
+
+
+def fits_plain_tensors(mode: Mode, interleaved: bool = False) -> bool:
+    return not (FORMATS[mode.weights].named or interleaved or (mode.split and mode.scales != "tensor"))
+
+
+def plain(case: dict[str, Any]) -> dict[str, Any]:
+    """A case whose `Weights` are given as asm_moe's separate tensors."""
+    w1, w2 = case["w1"], case["w2"]
+    case = case | {"w1": w1.values, "w2": w2.values}
+    if w1.scale is not None:
+        case |= {"fc1_scale": w1.scale, "fc2_scale": w2.scale}
+    return case if w1.block_shape in (None, (128, 128)) else case | {"block_shape": w1.block_shape}
+
+
+def interleave(w1: Weights) -> Weights:
+    """Alternates the gate's rows with up's. Blocks of several rows keep their scales in place."""
+
+    def alternated(part: Tensor) -> Tensor:
+        if part.shape[1:2] != w1.shape[1:2]:
+            return part
+        return part.view(torch.uint8).unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).view(part.dtype)
+
+    mixed = w1._map(alternated)
+    return Weights(**mixed._parts._asdict(), **mixed._hints._replace(interleaved=True)._asdict())
+
+
+def batched(case: dict[str, Any], counts: Sequence[int]) -> dict[str, Any]:
+    """run_moe's arguments for the batched form. Each expert gets a case's tokens, in an order of its own."""
+    x = case["hidden_states"]
+    order = (torch.arange(len(x)) + torch.arange(len(counts))[:, None]) % max(1, len(x))
+    rest = {name: value for name, value in case.items() if name not in ("topk_ids", "topk_weight")}
+    for name in {"hidden_states", "a8_scale", "output"} & case.keys():
+        rest[name] = case[name].view(torch.uint8)[order].view(case[name].dtype)
+    return rest | {"counts": torch.tensor(counts, dtype=torch.int32, device=x.device)}
 
 
 def routing(
@@ -111,7 +153,8 @@ def gemm_case(
     draw, padded = Draw(device, seed), ceil_div(m, 128) * 128
     leading = {"normal": (m,), "contiguous": (groups * padded,), "offsets": (groups * m,)}
     mode = Mode("fp8" if dtype == FP8 else "fp8fnuz", (128, 128))
-    b: Any = _weights(draw, mode, dtype, 1 if layout == "normal" else groups, n, k)
+    stack = _weights(draw, mode, 1 if layout == "normal" else groups, n, k)
+    b: Any = stack.values, stack.scale
     case: dict[str, Any] = {
         "lhs": weights.quantize(draw.normal(*leading.get(layout, (groups, m)), k), dtype, (1, 128)),
         "rhs": (b[0][0], b[1][0]) if layout == "normal" else b,
@@ -147,24 +190,29 @@ def mm_case(
     }
 
 
-def _weights(
-    draw: Draw, mode: Mode, dtype: torch.dtype, experts: int, rows: int, columns: int
-) -> tuple[Tensor, Tensor | None]:
+def _weights(draw: Draw, mode: Mode, experts: int, rows: int, columns: int, split: bool = False) -> Weights:
     """Made a few experts at a time, so that a model's layer needs little more than its own memory."""
     step = max(1, _CHUNK_ELEMENTS // (rows * columns))
-    whole: list[Tensor] = []
     for start in range(0, experts, step):
         values = draw.normal(min(step, experts - start), rows, columns) * columns**-0.5
-        parts = _quantized(values, mode) if mode.weights in QUANTIZED else (values.to(dtype),)
-        whole = whole or [part.new_empty(experts, *part.shape[1:]) for part in parts]
-        for tensor, part in zip(whole, parts, strict=True):
-            tensor[start : start + step] = part
-    return whole[0], whole[1] if len(whole) > 1 else None
+        if split:  # the halves differ in size, so that a scale from the wrong one shows
+            gate, up = values.chunk(2, dim=1)
+            some = Weights.join(_quantized(gate * 1.5, mode), _quantized(up / 1.5, mode))
+        else:
+            some = _quantized(values, mode)
+        if not start:
+            whole = some._map(lambda part: part.new_zeros(experts, *part.shape[1:]))
+        for tensor, part in zip(whole._parts, some._parts, strict=True):
+            if part is not None:
+                tensor[start : start + step] = part
+    return whole
 
 
-def _quantized(values: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
-    dtype = QUANTIZED[mode.weights]
+def _quantized(values: Tensor, mode: Mode) -> Weights:
     if mode.scales == "tensor":
-        q, scale = weights.quantize(values.flatten(1), dtype)
-        return q.view(*values.shape[:2], -1), scale.flatten()
-    return weights.quantize(values, dtype, mode.scales if isinstance(mode.scales, tuple) else None)
+        q, scale = weights.quantize(values.flatten(1), QUANTIZED[mode.weights])
+        return Weights(q.view(*values.shape[:2], -1), scale.flatten())
+    if mode.weights == "uint4":
+        values = values.bfloat16()  # its scales take this dtype, as in checkpoints
+    block = mode.scales if isinstance(mode.scales, tuple) else None
+    return Weights.quantize(values, mode.weights, block, mode.zero_point)

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from itfs.abi import Activation
-from itfs.formats import format_of
-from itfs.ops import checks, weights
-from itfs.ops.moe.checks import activation_code, output_dtype, scale_block
+from itfs.ops import checks, packing, weights
+from itfs.ops.moe.arguments import flattened, stack_of
+from itfs.ops.moe.checks import output_dtype
+from itfs.ops.moe.gate import Gate, activation_code, gate_of
 
 # The worst row's relative error on Gaussian data, at models' sizes, by the type of the activations.
 BOUND_16_BIT, BOUND_INT8, BOUND_FP8 = 0.01, 0.05, 0.08
@@ -41,25 +42,43 @@ def worst_row_error(got: Tensor, want: Tensor) -> float:
 
 @torch.no_grad()
 def moe(*, rounded: bool = False, **case: Any) -> Tensor:
-    """asm_moe of the same keyword arguments, holding one expert's weights in float64 at a time.
+    """run_moe of the same keyword arguments, holding one expert's weights in float64 at a time.
 
     With `rounded`, activations are rounded as a many-row kernel does it: to 8 bits by blocks of 128
-    where the mode allows that, else to 16 bits; and each slot's result to 16 bits.
+    where the mode allows that, else to 16 bits; and each slot's result to 16 bits. Rows that the
+    batched form leaves untouched are zero.
     """
-    x, mask = case["hidden_states"], case.get("expert_mask")
+    case = flattened(case)
+    x = case["hidden_states"]
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
-    experts = len(case["w1"])
-    global_ids = range(experts) if mask is None else (mask == 1).nonzero().flatten().tolist()[:experts]
-    chosen = set(case["topk_ids"].unique().tolist())
-    for expert, global_id in enumerate(global_ids):
-        if global_id not in chosen:
-            continue
-        w1, w2 = (_dequantized(case, layer, expert) for layer in (1, 2))
-        for pairs in (case["topk_ids"] == global_id).nonzero().split(_ROWS_AT_ONCE):
+    if (counts := case.get("counts")) is not None:
+        for expert, count in enumerate(counts.clamp(min=0).tolist()):
+            rows = expert, slice(count)
+            out[rows] = _expert(case, expert, _matrices(case, expert), _input_rows(case, rows), rounded)
+        return out
+    local_ids = _local_ids(case)
+    for expert in local_ids[local_ids >= 0].unique().tolist():
+        matrices = _matrices(case, expert)
+        for pairs in (local_ids == expert).nonzero().split(_ROWS_AT_ONCE):
             tokens, slots = pairs.unbind(1)
-            y = _expert(case, expert, w1, w2, _input_rows(case, tokens), rounded)
-            out.index_add_(0, tokens, case["topk_weight"][tokens, slots].double()[:, None] * y)
-    return out
+            weight = case["topk_weight"][tokens, slots].double()[:, None]
+            before, after = (weight, 1) if case.get("weight_on_input") else (1, weight)
+            y = _expert(case, expert, matrices, before * _input_rows(case, tokens), rounded)
+            out.index_add_(0, tokens, after * y)
+    return out * case.get("routed_scale", 1)
+
+
+def gated(gate: Gate, g: Tensor, u: Tensor) -> Tensor:
+    """h from the outputs of the gate and up projections."""
+    gate_cap, up_cap = gate.soft_caps or (None, None)
+    limit = gate.limit or torch.inf
+    g = g if gate.limit_after else g.clamp(max=limit)
+    if gate_cap or gate.alpha != 1:
+        opened = _capped(g, gate_cap) * (gate.alpha * g).sigmoid()
+    else:
+        opened = ACTIVATIONS[activation_code(gate.activation)](g)
+    opened = opened.clamp(max=limit) if gate.limit_after else opened
+    return opened * (_capped(u.clamp(-limit, limit), up_cap) + gate.up_offset)
 
 
 def moe_bound(case: Case, want: Tensor | None = None) -> float:
@@ -67,7 +86,7 @@ def moe_bound(case: Case, want: Tensor | None = None) -> float:
 
     Given `want`, its reference, this allows for sizes so small that rounding alone passes the bound.
     """
-    dtype = _activation_dtype(case)
+    dtype = _activation_dtype(flattened(case))
     bound = BOUND_16_BIT if dtype is None else BOUND_INT8 if dtype == torch.int8 else BOUND_FP8
     return bound if want is None else max(bound, 1.25 * worst_row_error(moe(**case, rounded=True), want))
 
@@ -109,39 +128,54 @@ def mm(a: Tensor, b: Tensor, alpha: Tensor | float | None = None, **ignored: Any
     return a.double() @ b.T * (1.0 if alpha is None else alpha)
 
 
-def _expert(case: Case, expert: int, w1: Tensor, w2: Tensor, x: Tensor, rounded: bool) -> Tensor:
+def _expert(case: Case, expert: int, matrices: list[Tensor], x: Tensor, rounded: bool) -> Tensor:
     def optional(name: str, absent: float) -> Tensor | float:
         return absent if case.get(name) is None else case[name][expert].double().flatten()
 
+    w1, w2 = matrices
     x = x * optional("fc1_smooth_scale", 1)
     if (fixed := case.get("per_tensor_quant_scale")) is not None:
         x = weights.round_to(x.float() / fixed, _eight_bit_dtype(case)).double() * fixed.double()
     elif rounded:
         x = _rounded(case, x)
     u = x @ w1.T + optional("w1_bias", 0)
-    inter = w2.shape[1]
-    h = ACTIVATIONS[activation_code(case.get("activation", "silu"))](u[:, :inter])
-    h = (h * u[:, inter:] if u.shape[1] > inter else h) * optional("fc2_smooth_scale", 1)
+    gate, inter = gate_of(case.get("activation", "silu")), w2.shape[1]
+    if len(w1) == inter:
+        h = ACTIVATIONS[activation_code(gate.activation)](u)
+    elif stack_of(case, 1)[0].interleaved:
+        h = gated(gate, u[:, 0::2], u[:, 1::2])
+    else:
+        h = gated(gate, u[:, :inter], u[:, inter:])
+    h = h * optional("fc2_smooth_scale", 1)
     y = (_rounded(case, h) if rounded else h) @ w2.T + optional("w2_bias", 0)
     return _rounded_to_16_bits(case, y) if rounded else y
 
 
-def _input_rows(case: Case, tokens: Tensor) -> Tensor:
+def _input_rows(case: Case, tokens: Any) -> Tensor:
     x = case["hidden_states"]
     if x.dtype in checks.HALVES:
         return x[tokens].double()
     return _scaled(x.view(torch.int8)[tokens].view(x.dtype), case["a8_scale"][tokens], block=(1, 128))
 
 
-def _dequantized(case: Case, layer: int, expert: int) -> Tensor:
-    w, scale = case[f"w{layer}"], case.get(f"fc{layer}_scale")
-    if scale is None:
-        return w[expert].double()
-    row = format_of(case)
-    values = weights.unpacked(row, w[expert])
-    block = scale_block(row, f"fc{layer}_scale", scale, w, case.get("block_shape"))
-    row_blocks = checks.ceil_div(len(values), block[0]) if block[0] else 1
-    return _scaled(values, scale.reshape(len(w), row_blocks, -1)[expert], block)
+def _local_ids(case: Case) -> Tensor:
+    """Each slot's place in the weights, or -1."""
+    ids, experts = case["topk_ids"].long(), len(case["w1"])
+    places = torch.arange(experts, device=ids.device)
+    if (mask := case.get("expert_mask")) is not None:
+        places = torch.where(mask == 1, (mask == 1).cumsum(0) - 1, -1)
+    elif case.get("expert_map") is not None:
+        places = case["expert_map"].long()
+    local = places[ids.clamp(0, len(places) - 1)]
+    return torch.where((ids >= 0) & (ids < len(places)) & (local < experts), local, -1)
+
+
+def _matrices(case: Case, expert: int) -> list[Tensor]:
+    return [packing.decoded(*stack_of(case, layer), expert, torch.float64) for layer in (1, 2)]
+
+
+def _capped(values: Tensor, cap: float | None) -> Tensor:
+    return values if cap is None else cap * (values / cap).tanh()
 
 
 def _scaled(values: Tensor, scale: Tensor, block: tuple[int, int] = (128, 128)) -> Tensor:
@@ -149,12 +183,13 @@ def _scaled(values: Tensor, scale: Tensor, block: tuple[int, int] = (128, 128)) 
 
 
 def _eight_bit_dtype(case: Case) -> torch.dtype:
-    return checks.torch_dtype(format_of(case).narrow_input)
+    return checks.torch_dtype(stack_of(case, 1)[0].format.narrow_input)
 
 
 def _activation_dtype(case: Case) -> torch.dtype | None:
     """The 8-bit type that a kernel may give the activations, if there is one."""
-    return None if case.get("a16") or not format_of(case).narrow_input else _eight_bit_dtype(case)
+    narrow_input = stack_of(case, 1)[0].format.narrow_input
+    return None if case.get("a16") or not narrow_input else _eight_bit_dtype(case)
 
 
 def _rounded(case: Case, values: Tensor) -> Tensor:

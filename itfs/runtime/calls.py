@@ -1,9 +1,9 @@
 """From a checked problem to a call that is ready to launch, with the tactic that is chosen for it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from itfs import abi
@@ -44,6 +44,13 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
         problem.pack_sizes(choice, **more_sizes),
         devices.arch_of(problem.device) == "cpu",
     )
+
+
+def prepare_listed(problem: Problem, choice: Choice, names: Sequence[str], **more_sizes: int) -> Call:
+    """A call whose `pack` takes one list: the addresses in `names`, wherever in the struct those lie."""
+    call, struct = prepare(problem, choice, **more_sizes), abi.STRUCTS[problem.op]
+    without_addresses = call.pack(*[0] * len(struct.addresses)) + call.sizes
+    return replace(call, pack=struct.packer(without_addresses, names), sizes=b"")
 
 
 def need_grad(*tensors: object) -> bool:

@@ -1,7 +1,7 @@
 """What a call asks for, once its arguments have passed the checks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -34,11 +34,18 @@ class Problem:
 
     def library(self, choice: Choice = DEFAULT) -> Library:
         fixed_n_k = (self.sizes["n"], self.sizes["k"]) if choice.fixed_n_k else None
-        return find(Config(self.op, self.weights, devices.arch_of(self.device), fixed_n_k))
+        config = Config(self.op, self.weights, devices.arch_of(self.device), fixed_n_k)
+        if not config.has_kernels:
+            raise ValueError(f"The format {self.weights} runs only on the CPU, not on {config.arch}.")
+        return find(config)
 
     def plan(self, choice: Choice = DEFAULT) -> Plan:
         """Raises ValueError if `choice` can't serve this problem."""
         return self.library(choice).plan(self.outline(choice))
+
+    def resized(self, **sizes: int) -> "Problem":
+        """The problem at other sizes, to plan it without tensors of those sizes."""
+        return replace(self, sizes={**self.sizes, **sizes})
 
     def tactics(self) -> list[int]:
         """The tactics worth trying, the default first."""
@@ -46,14 +53,15 @@ class Problem:
 
     def present(self) -> list[str]:
         """The C ABI's addresses that are not null."""
-        names = (field.name for field in abi.STRUCTS[self.op].addresses)
+        names = abi.STRUCTS[self.op].pointers
         return [n for n in names if n in _ALWAYS_PRESENT or self.arguments.get(n) is not None]
 
     def outline(self, choice: Choice = DEFAULT) -> bytes:
         """The call's struct with stand-ins for its addresses: enough to plan it."""
         struct, present = abi.STRUCTS[self.op], self.present()
         addresses = (_SOME_ADDRESS * (field.name in present) for field in struct.addresses)
-        return struct.address_packer.pack(struct.size, *addresses) + self.pack_sizes(choice)
+        later = {field.name: _SOME_ADDRESS for field in struct.later if field.name in present}
+        return struct.address_packer.pack(struct.size, *addresses) + self.pack_sizes(choice, **later)
 
     def pack_sizes(self, choice: Choice, **more: int) -> bytes:
         tactic = {"tactic": choice.tactic} if choice.tactic else {}

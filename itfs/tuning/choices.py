@@ -16,13 +16,20 @@ from itfs.tuning import file as tuning_file
 from itfs.tuning.file import Entry, Key
 
 # What the best tactic depends on. Strides, biases and the activation hardly matter.
-_BUCKETED = ("tokens", "m", "expected_m")
+_BUCKETED = ("tokens", "m", "expected_m", "expected_rows")
 _EXACT = (
     *("topk", "experts", "global_experts", "hidden", "inter", "gated", "a16", "hidden_states_dtype"),
     *("fc1_block_rows", "fc1_block_columns", "fc2_block_rows", "fc2_block_columns"),
     *("layout", "groups", "n", "k", "b_prepared", "a_dtype"),
 )
-_PRESENT = ("fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a_scale")
+_PRESENT = (
+    "fc1_smooth_scale",
+    "fc2_smooth_scale",
+    "per_tensor_quant_scale",
+    "a_scale",
+    "counts",
+    "fc1_zero_point",
+)
 
 tuned: dict[Key, Entry] = {}
 _from_files: dict[object, list[dict[Key, Entry]]] = memo.call_cache()  # by the settings that name them

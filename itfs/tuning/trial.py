@@ -16,7 +16,7 @@ from itfs import reference
 from itfs.abi import Dtype, Layout
 from itfs.ops import checks, weights
 from itfs.ops.gemm import call as gemm
-from itfs.ops.moe import call as moe
+from itfs.ops.moe.launch import run_moe
 from itfs.ops.sorting.checks import BUFFERS
 from itfs.reference import cases
 from itfs.runtime import calls
@@ -39,7 +39,7 @@ class Trial:
         self._run: Callable[..., Tensor]
         self._reference: Callable[..., Tensor]
         if self._is_moe:
-            self._run, self._reference, self._case = moe.asm_moe, reference.moe, _moe_case(problem)
+            self._run, self._reference, self._case = run_moe, reference.moe, _moe_case(problem)
             shape = problem.arguments["hidden_states"].shape
         else:
             if "a_scale" in problem.present():
@@ -89,8 +89,9 @@ class Trial:
     def _length_and_estimate(self) -> tuple[int, float]:
         """How many calls are timed together, and the microseconds that one takes by default."""
         sizes, copies = self._problem.sizes, len(self._weight_copies)
-        experts = sizes.get("global_experts", sizes.get("experts"))
-        share_read = min(1, sizes["tokens"] * sizes["topk"] / experts) if experts else 1
+        experts = sizes.get("global_experts", sizes.get("experts", 0))
+        is_routed = "topk_ids" in self._problem.present()
+        share_read = min(1, sizes["tokens"] * sizes["topk"] / experts) if is_routed else 1
         cold = self._repeats_until_cold(self._weight_bytes * share_read)
         (time,) = timing.microseconds([self._record(DEFAULT, self._sequence(cold, 0))], self._device, 1)
         length = max(cold, min(math.ceil(_SHORTEST_GRAPH_MICROSECONDS * cold / time), _MOST_CALLS))
@@ -150,12 +151,16 @@ def _moe_case(problem: Problem) -> Case:
 
 
 def _routing(problem: Problem, seed: int) -> dict[str, Tensor]:
-    sizes = problem.sizes
+    sizes, given = problem.sizes, problem.arguments
+    if given.get("counts") is not None:
+        return {"counts": torch.full_like(given["counts"], sizes["expected_rows"] or sizes["tokens"])}
     experts = sizes.get("global_experts", sizes["experts"])
     routing = cases.routing(sizes["tokens"], experts, sizes["topk"], device=problem.device, seed=seed)
-    if (mask := problem.arguments.get("expert_mask")) is not None:
-        local_first = (mask == 1).int().argsort(descending=True, stable=True)
-        routing["topk_ids"][0, 0] = local_first[seed % sizes["experts"]]  # a few tokens might miss this rank
+    if "global_experts" in sizes:
+        mask = given.get("expert_mask")
+        is_local = given["expert_map"] >= 0 if mask is None else mask == 1
+        local_first = is_local.int().argsort(descending=True, stable=True)[: sizes["experts"]]
+        routing["topk_ids"][0, 0] = local_first[seed % len(local_first)]  # a few tokens might miss this rank
     return routing
 
 

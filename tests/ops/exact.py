@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from itfs import reference
+from itfs.formats import FORMATS
 from itfs.modes import MODES, Mode
-from itfs.ops import weights
+from itfs.ops import checks, packing, weights
 from itfs.ops.checks import ceil_div
+from itfs.ops.weight_stack import Weights
 from itfs.ops.weights import QUANTIZED
 from itfs.reference import cases
 from itfs.reference.cases import Draw
@@ -27,13 +29,15 @@ def moe_case(
     gated: bool = True,
     bias: bool = False,
     dtype: torch.dtype = torch.bfloat16,
+    interleaved: bool = False,
 ) -> tuple[Case, Tensor]:
-    """A case and its result.
+    """A case and its result. The sizes are rounded up to the mode's groups.
 
     Each row of w1 picks one column, so that x and h are both 0 or +-c in any scaled block, with c a
     power of two: quantising by the block's maximum loses nothing. Sums stay within bf16's 8 bits.
     """
     mode = MODES[mode] if isinstance(mode, str) else mode
+    hidden, inter = mode.fitted(hidden), mode.fitted(inter)
     draw, rows = Draw("cpu", seed=tokens), inter * (1 + gated)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mode.weights, dtype)
     case: Case = {"activation": "relu2", "a16": mode.a16}
@@ -52,13 +56,13 @@ def moe_case(
         case["w2_bias"] = draw.integers(-3, 3, experts, hidden).to(dtype)
         w1 *= (case["w1_bias"] == 0)[..., None]
 
-    if mode.weights in QUANTIZED:
-        case["fc1_scale"], scale = _scales(draw, mode, w1.shape)
-        case["fc2_scale"], _ = _scales(draw, mode, w2.shape)
-        case["w1"], case["w2"] = (weights.round_to(w, QUANTIZED[mode.weights]) for w in (w1 / scale, w2))
-        case["block_shape"] = mode.scales if isinstance(mode.scales, tuple) else None
-    else:
-        case["w1"], case["w2"] = w1.to(dtype), w2.to(dtype)
+    halves = torch.arange(rows) % 2 if interleaved else torch.arange(rows) // inter
+    case["w1"] = _stored(
+        draw, mode, w1, halves if gated and mode.split else None, interleaved, undo_scales=True
+    )
+    case["w2"] = _stored(draw, mode, w2, None, interleaved=False, undo_scales=False)
+    if cases.fits_plain_tensors(mode, interleaved):
+        case = cases.plain(case)
     if mode.smooth:
         case["fc1_smooth_scale"] = _signs(draw, 1.0, experts, hidden)
         case["fc2_smooth_scale"] = _signs(draw, 1.0, experts, inter)
@@ -101,12 +105,44 @@ def _signs(draw: Draw, density: float, *shape: int) -> Tensor:
     return (2.0 * draw.integers(0, 1, *shape) - 1) * (draw.uniform(0, 1, *shape) < density)
 
 
-def _scales(draw: Draw, mode: Mode, shape: torch.Size) -> tuple[Tensor, Tensor]:
-    """Scales of 1 and 1/2, as asm_moe takes them and for each weight."""
-    experts, rows, columns = shape
-    block = {"tensor": (rows, columns), "channel": (1, columns)}.get(mode.scales, mode.scales)
-    scale = 0.5 ** draw.integers(0, 1, experts, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
-    return scale, weights.spread(scale, block, rows, columns)
+def _stored(
+    draw: Draw, mode: Mode, w: Tensor, halves: Tensor | None, interleaved: bool, undo_scales: bool
+) -> Weights:
+    """Weights with scales of 1 and 1/2. `halves` tells the gate's rows from up's, if they are split."""
+    row, (experts, rows, columns) = FORMATS[mode.weights], w.shape
+    if not row.has_scales:
+        return Weights(w.to(checks.stored(row)[0]), interleaved=interleaved)
+    height, width = {"tensor": (rows, columns), "channel": (1, columns)}.get(mode.scales, mode.scales)
+    scale_rows, split = torch.arange(rows) // height, halves is not None and height > 1
+    if split:
+        scale_rows = halves * ceil_div(rows // 2, height) + torch.arange(rows) % (rows // 2) // height
+
+    def for_each_weight(grid: Tensor) -> Tensor:
+        return weights.spread(grid[:, scale_rows], (1, width), rows, columns)
+
+    scale = 0.5 ** draw.integers(0, 1, experts, int(scale_rows.max()) + 1, ceil_div(columns, width))
+    values = w / for_each_weight(scale) if undo_scales else w
+    options = {"format": row.name, "interleaved": interleaved, "split_scales": split}
+    options["block_shape"] = mode.scales if isinstance(mode.scales, tuple) else None
+    if not row.named:
+        return Weights(weights.round_to(values, QUANTIZED[row.name]), scale, **options)
+    if row.zero_points:
+        zeros = draw.integers(4, 11, *scale.shape) if mode.zero_point else torch.full_like(scale, 8)
+        words = packing.pack_nibbles(values + for_each_weight(zeros)).view(torch.int32)
+        return Weights(
+            words, scale.bfloat16(), zero_point=zeros.byte() if mode.zero_point else None, **options
+        )
+    values = packing.to_e2m1(values) if row.is_packed else values.to(cases.FP8)
+    if not row.global_scale:
+        return Weights(values, packing.to_e8m0(scale), **options)
+    overall = 2.0 ** draw.integers(-3, 3, experts, 1 if halves is None else 2)
+    scale = scale / (overall if halves is None else overall[:, halves])[..., None]
+    return Weights(values, scale.to(cases.FP8), global_scale=overall, **options)
+
+
+def unscaled(format: str, values: Tensor) -> Weights:
+    """Weights of a format with groups that mean exactly `values`, each of which is -1, 0 or 1."""
+    return _stored(Draw("cpu", seed=0), MODES[format], values, None, interleaved=False, undo_scales=True)
 
 
 def _representable(want: Tensor) -> Tensor:

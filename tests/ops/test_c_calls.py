@@ -1,4 +1,7 @@
-"""Addresses that only a C caller can pass, since Python refuses or drops them first."""
+"""Values that only a C caller can pass, since Python refuses or drops them first."""
+
+import dataclasses
+import struct
 
 import pytest
 import torch
@@ -10,14 +13,14 @@ from itfs.runtime import calls
 from tests.ops.judge import assert_same_bits
 
 
-def change_address(monkeypatch, struct, name, change):
-    launch, packer = calls.Call.launch, struct.address_packer
-    place = 1 + [field.name for field in struct.addresses].index(name)
+def change_field(monkeypatch, declared, name, change):
+    launch, offset = calls.Call.launch, declared.offset_of(name)
+    code = {"float": "f", "int32_t": "i"}.get({n: ctype for ctype, n in declared.layout}[name], "q")
 
     def launch_changed(call, addresses):
-        values = list(packer.unpack(addresses))
-        values[place] = change(values[place])
-        launch(call, packer.pack(*values))
+        packed = bytearray(addresses + call.sizes)
+        struct.pack_into(code, packed, offset, change(*struct.unpack_from(code, packed, offset)))
+        launch(dataclasses.replace(call, sizes=b""), bytes(packed))
 
     monkeypatch.setattr(calls.Call, "launch", launch_changed)
 
@@ -25,13 +28,39 @@ def change_address(monkeypatch, struct, name, change):
 def test_a8_scale_means_nothing_beside_16_bit_input(target, monkeypatch):
     case, scale = cases.moe_case("fp8", device=target.device), torch.full((64,), 3.0, device=target.device)
     want = itfs.asm_moe(**case)
-    change_address(monkeypatch, abi.MOE, "a8_scale", lambda _: scale.data_ptr())
+    change_field(monkeypatch, abi.MOE, "a8_scale", lambda _: scale.data_ptr())
     assert_same_bits(itfs.asm_moe(**case), want)
 
 
 @pytest.mark.parametrize("name", [field.name for field in abi.SORTING.addresses if field.name != "stream"])
 def test_sorting_refuses_a_misaligned_array_by_name(name, monkeypatch):
     ids, mask = torch.zeros(4, 2, dtype=torch.int32), torch.ones(8, dtype=torch.int32)
-    change_address(monkeypatch, abi.SORTING, name, lambda address: address + 1)
+    change_field(monkeypatch, abi.SORTING, name, lambda address: address + 1)
     with pytest.raises(ValueError, match=f"{name} must be aligned"):
         itfs.moe_sorting(ids, torch.ones(4, 2), 8, expert_mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "value"),
+    [
+        ("bf16", "w1_row_bytes", 520),
+        ("bf16", "w2_row_bytes", 16),
+        ("bf16", "w1_expert_bytes", -16),
+        ("bf16", "routed_scale", float("nan")),
+        ("bf16", "gate_limit", -1),
+        ("bf16", "up_offset", float("inf")),
+        ("bf16", "interleaved", 2),
+        ("bf16", "counts", 256),
+        ("bf16", "expert_map", 256),
+        ("fp8", "fc1_zero_point", 256),
+        ("mxfp4", "fc2_global_scale", 256),
+        ("mxfp4", "fc1_scale_dtype", abi.Dtype.FP32),
+        ("nvfp4", "fc1_global_scale", 258),
+        ("uint4", "fc2_block_columns", 128),
+    ],
+)
+def test_the_library_refuses_a_wrong_field_by_name(mode, name, value, monkeypatch):
+    case = cases.moe_case(mode, inter=96)
+    change_field(monkeypatch, abi.MOE, name, lambda _: value)
+    with pytest.raises(ValueError, match=name):
+        itfs.asm_moe(**case)

@@ -11,7 +11,7 @@ from itfs.catalogue import TARGETS
 from itfs.modes import MODES
 from itfs.ops.moe.checks import moe_problem
 from itfs.reference.cases import moe_case
-from tests.targets import planner
+from tests.targets import is_cpu_only, planner
 
 DOCS = Path(__file__).parents[2] / "docs"
 TABLE = re.compile(r"^\| Mode .*\n(\|.*\n)*", re.MULTILINE)
@@ -23,10 +23,13 @@ def arguments_of(mode):
     words = [mode.weights if mode.multiple == 8 else f"{mode.weights} by {scales}"]
     options = {"smooth scales": mode.smooth, "`a16`": mode.a16, "8-bit input": mode.input}
     options["`per_tensor_quant_scale`"] = mode.fixed_scale
+    options |= {"zero points": mode.zero_point, "gate and up apart": mode.split}
     return ", ".join(words + [name for name, used in options.items() if used])
 
 
 def mainloops(problem, arch):
+    if is_cpu_only(problem, arch):
+        return "no"
     library, names = planner(problem.weights, arch), []
     for tokens in (FEW_TOKENS, MANY_TOKENS):
         sized = dataclasses.replace(problem, sizes={**problem.sizes, "tokens": tokens})

@@ -13,7 +13,7 @@ import torch
 
 import itfs
 from itfs.modes import MODES
-from itfs.ops.moe import call as moe
+from itfs.ops.moe import launch
 from itfs.ops.moe.checks import moe_problem
 from itfs.reference import cases
 from itfs.reference.cases import moe_case
@@ -200,10 +200,10 @@ def test_the_cache_of_prepared_calls_is_bounded(monkeypatch):
     for tokens in range(1, 12):
         case = moe_case(tokens=tokens, hidden=64, inter=64)
         assert_moe(itfs.asm_moe(**case), case)
-        assert 0 < len(moe._cache.entries) <= 4
+        assert 0 < len(launch._cache.entries) <= 4
     for padding in range(16, 400, 16):
         assert_moe(itfs.asm_moe(**case | {"hidden_states": padded(case["hidden_states"], padding)}), case)
-    assert max(map(len, moe._cache.entries.values())) == cache.MAX_VARIANTS
+    assert max(map(len, launch._cache.entries.values())) == cache.MAX_VARIANTS
 
 
 def test_a_call_that_gives_one_tensor_twice_is_remembered_too(device):
@@ -222,7 +222,7 @@ def test_a_call_that_gives_one_tensor_twice_is_remembered_too(device):
 def test_new_tensors_like_the_last_are_not_checked_again(device, mode, monkeypatch):
     with mode():
         want = itfs.asm_moe(**put(moe_case("fp8"), device))
-        monkeypatch.setattr(moe, "moe_problem", lambda arguments: pytest.fail("checked again"))
+        monkeypatch.setattr(launch, "moe_problem", lambda arguments: pytest.fail("checked again"))
         assert_same_bits(itfs.asm_moe(**put(moe_case("fp8"), device)), want)
 
 

@@ -1,4 +1,4 @@
-"""The ways to compute a rank's experts that the feature matrix tries. Each takes asm_moe's arguments."""
+"""The ways to compute a rank's experts that the feature matrix tries. Each takes a layer's flat arguments."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from itfs.abi import Mainloop
 from itfs.ops import checks
 from itfs.ops.gemm.call import fp8_grouped_gemm
-from itfs.ops.moe.call import asm_moe
+from itfs.ops.moe.launch import run_moe
 from itfs.ops.weights import quantize
 from itfs.runtime import calls
 
@@ -19,7 +19,7 @@ Kernel = Callable[..., Tensor]
 
 def kernels_for(device_type: str) -> dict[str, Kernel]:
     if device_type == "cpu":
-        return {"cpu": asm_moe, "masked_gemm": masked_gemm}
+        return {"cpu": run_moe, "masked_gemm": masked_gemm}
     loops = (loop for loop in Mainloop if loop != Mainloop.AUTO)
     forced: dict[str, Kernel] = {loop.name.lower(): functools.partial(with_mainloop, loop) for loop in loops}
     return forced | {"masked_gemm": masked_gemm}
@@ -27,7 +27,7 @@ def kernels_for(device_type: str) -> dict[str, Kernel]:
 
 def with_mainloop(mainloop: Mainloop, **arguments: Any) -> Tensor:
     with calls.forced(mainloop):
-        return asm_moe(**arguments)
+        return run_moe(**arguments)
 
 
 def masked_gemm(**arguments: Any) -> Tensor:

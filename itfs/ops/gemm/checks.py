@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from itfs.abi import Dtype, Layout
-from itfs.formats import format_of
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
+from itfs.ops.storage import format_of
 from itfs.runtime import memory
 from itfs.runtime.problem import Problem
 
@@ -53,7 +53,7 @@ def scaled_problem(given: Sequence[Any], out: Any, layout: Layout, selector: Any
         sizes["expected_m"] = min(expected_m, sizes["m"])
     memory.require_all(tensors)
     arguments = {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale, "selector": selector, "out": out}
-    return Problem("gemm", format_of(arguments, "b").name, device, arguments, sizes)
+    return Problem("gemm", format_of("b", b).name, device, arguments, sizes)
 
 
 def mm_problem(a: Any, b: Any, alpha: Any, out_dtype: Any, out: Any) -> Problem:
@@ -87,7 +87,7 @@ def mm_problem(a: Any, b: Any, alpha: Any, out_dtype: Any, out: Any) -> Problem:
         checks.dtype("alpha", alpha, [torch.float32])
         checks.shape("alpha", alpha, [], [1], [1, 1])
     memory.require_all(tensors)
-    return Problem("gemm", format_of(tensors, "b").name, device, tensors, sizes)
+    return Problem("gemm", format_of("b", b).name, device, tensors, sizes)
 
 
 def _operand_sizes(a_name: str, a: Tensor, b_name: str, b: Tensor) -> dict[str, int]:

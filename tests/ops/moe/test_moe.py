@@ -11,7 +11,7 @@ from itfs import reference
 from itfs.abi import Activation
 from itfs.modes import MODES, Mode
 from itfs.ops.moe.checks import moe_problem
-from itfs.reference.cases import FNUZ, FP8, moe_case
+from itfs.reference.cases import moe_case
 from itfs.runtime import calls
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_close, assert_exact, assert_moe, assert_same_bits
@@ -193,7 +193,7 @@ def random_case(rng, most_tokens, largest):
         smooth=rng.random() < 0.3,
         a16=special == "a16",
         fixed_scale=special == "fixed_scale",
-        input=rng.choice([FP8, FNUZ, torch.int8]) if special == "input" else None,
+        input=rng.choice(["fp8", "fp8fnuz", "int8"]) if special == "input" else None,
     )
     hidden, inter = (rng.randrange(64, largest + 1, mode.multiple) for _ in range(2))
     inter -= inter % 64 * (rng.random() < 0.3)

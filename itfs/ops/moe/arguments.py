@@ -1,0 +1,40 @@
+"""A layer's arguments by name. Flat ones hold each tensor of a `Weights` under its name in the C ABI."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from itfs.ops.storage import Hints, Parts, Storage, storage_of
+from itfs.ops.weight_stack import Weights
+
+Arguments = Mapping[str, Any]
+
+# The arguments that are not tensors.
+OPTIONS = (
+    *("a16", "activation", "block_shape", "batch_invariant"),
+    *("w1_hints", "w2_hints", "routed_scale", "weight_on_input", "expected_rows"),
+)
+STACKS = {n: Parts(f"w{n}", f"fc{n}_scale", f"fc{n}_zero_point", f"fc{n}_global_scale") for n in (1, 2)}
+
+
+def flattened(arguments: Arguments) -> dict[str, Any]:
+    """Takes each `Weights` apart. Arguments that are flat already stay as they are."""
+    flat = dict(arguments)
+    for names in STACKS.values():
+        if isinstance(stack := flat.get(names.values), Weights):
+            if flat.get(names.scale) is not None:
+                raise ValueError(
+                    f"{names.scale} must be None when {names.values} is a Weights, which has its own."
+                )
+            flat.update(zip(names, stack._parts, strict=True))
+            flat[f"{names.values}_hints"] = stack._hints
+    if flat.get("w1_hints") and flat.get("w2_hints") and flat.get("block_shape") is not None:
+        raise ValueError("block_shape must be None when w1 and w2 are Weights, which have their own.")
+    return flat
+
+
+def stack_of(flat: Arguments, layer: int) -> tuple[Storage, Parts]:
+    """w1 or w2, checked."""
+    names = STACKS[layer]
+    parts = Parts(*(flat.get(name) for name in names))
+    hints = flat.get(f"w{layer}_hints") or Hints(block_shape=flat.get("block_shape"))
+    return storage_of(names, parts, hints), parts

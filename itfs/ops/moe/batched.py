@@ -1,0 +1,65 @@
+"""A layer on rows that are grouped by expert already, as DeepEP's low-latency dispatch leaves them.
+
+It is private, for the engines' plugins. Their dispatch and combine do the routing, so a layer's expert
+map, routed_scale and weight_on_input play no part here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itfs.limits import MAX_TOKENS
+from itfs.ops import checks
+from itfs.ops.moe.checks import moe_problem
+from itfs.ops.moe.launch import run_moe
+from itfs.ops.moe.layer import MoE, check_x_scale, in_layer_terms, no_tokens
+
+_ROUTING = ("expert_mask", "expert_map", "routed_scale", "weight_on_input")
+
+
+def batched_moe(
+    layer: MoE,
+    x: Tensor,
+    counts: Tensor,
+    *,
+    x_scale: Tensor | None = None,
+    expected_rows: int = 0,
+    output: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Each expert's unweighted results, [E, T, H], for the first counts[e] rows of x[e].
+
+    `counts` is int32 [E], and is read on the device. Later rows are neither used nor written. 8-bit x needs
+    x_scale, [E, T, 1] or [E, T, ceil(H / 128)] with any strides. `expected_rows` hints at a typical count.
+    """
+    checks.is_tensor("counts", counts)
+    check_x_scale(x, x_scale)
+    try:
+        return run_moe(
+            **_experts(layer),
+            hidden_states=x,
+            counts=counts,
+            a8_scale=x_scale,
+            expected_rows=expected_rows,
+            output=output,
+            workspace=workspace,
+        )
+    except (TypeError, ValueError) as error:
+        raise in_layer_terms(error) from None
+
+
+def batched_workspace_size(layer: MoE, rows: int) -> int:
+    """The bytes of workspace for `rows` rows an expert, or fewer."""
+    arguments = _experts(layer)
+    x, experts = no_tokens(arguments)["hidden_states"], len(arguments["w1"])
+    checks.size("rows", rows, 0, MAX_TOKENS // experts)
+    arguments |= {
+        "hidden_states": x.expand(experts, -1, -1),
+        "counts": x.new_empty(experts, dtype=torch.int32),
+    }
+    return moe_problem(arguments).resized(tokens=rows).plan().workspace_bytes
+
+
+def _experts(layer: MoE) -> dict[str, Any]:
+    return {name: value for name, value in layer._arguments().items() if name not in _ROUTING}

@@ -1,0 +1,193 @@
+"""itfs.MoE: a layer that holds its weights and options."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from itfs.limits import MAX_TOKENS, MAX_TOPK
+from itfs.ops import checks
+from itfs.ops.moe.arguments import OPTIONS, flattened, stack_of
+from itfs.ops.moe.checks import moe_problem
+from itfs.ops.moe.gate import Gate, gate_of
+from itfs.ops.moe.launch import Tensors, launch
+from itfs.ops.weight_stack import Weights
+from itfs.runtime.problem import Problem
+
+_PER_CALL = ("hidden_states", "w1", "output", "workspace", "topk_weight", "topk_ids", "a8_scale")
+
+
+class MoE(torch.nn.Module):
+    """Sends each token through its experts and returns the weighted sum. See docs/api/layer.md.
+
+    Its buffers are the caller's own tensors, so it sees weights that are updated in place.
+    """
+
+    def __init__(
+        self,
+        w1: Tensor | Weights,
+        w2: Tensor | Weights,
+        *,
+        activation: str | Enum | Gate = "silu",
+        w1_bias: Tensor | None = None,
+        w2_bias: Tensor | None = None,
+        expert_mask: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        a16: bool | None = None,
+        batch_invariant: bool = False,
+        weight_on_input: bool = False,
+        routed_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        flat = flattened(
+            {
+                "w1": w1,
+                "w2": w2,
+                "w1_bias": w1_bias,
+                "w2_bias": w2_bias,
+                "expert_mask": expert_mask,
+                "expert_map": expert_map,
+                "activation": gate_of(activation),
+                "a16": a16,
+                "batch_invariant": batch_invariant,
+                "weight_on_input": weight_on_input,
+                "routed_scale": routed_scale,
+            }
+        )
+        _empty_problem(flat)
+        self._options = {name: value for name, value in flat.items() if name in OPTIONS}
+        self._options["routed_scale"] = float(routed_scale)
+        for name, tensor in flat.items():
+            if tensor is not None and name not in OPTIONS:
+                self.register_buffer(name, tensor)
+        # Layers that are alike share their prepared calls, and a string remembers its hash.
+        self._key = repr((list(self._buffers), self._options))
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_weight: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        *,
+        x_scale: Tensor | None = None,
+        output: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Tensor:
+        """x is [..., H], and the routing [..., k]. 8-bit x needs x_scale."""
+        if getattr(x, "ndim", 2) != 2:
+            return self._forward_flat(x, topk_weight, topk_ids, x_scale, output, workspace)
+        w1, *others = self._buffers.values()
+        try:
+            return launch(
+                (x, w1, output, workspace, topk_weight, topk_ids, x_scale, *others),
+                self._key,
+                self._named,
+                "MoE",
+            )
+        except (TypeError, ValueError) as error:
+            raise in_layer_terms(error) from None
+
+    def workspace_size(self, tokens: int, topk: int) -> int:
+        """The bytes of workspace for a call of these sizes, or with fewer tokens."""
+        checks.size("tokens", tokens, 0, MAX_TOKENS)
+        checks.size("topk", topk, 1, MAX_TOPK)
+        return _empty_problem(self._arguments()).resized(tokens=tokens, topk=topk).plan().workspace_bytes
+
+    def extra_repr(self) -> str:
+        problem = _empty_problem(self._arguments())
+        sizes = ", ".join(f"{name}={problem.sizes[name]}" for name in ("experts", "hidden", "inter"))
+        return f"{problem.weights}, {sizes}, {self._options['activation']}"
+
+    def _arguments(self) -> dict[str, Any]:
+        """The flat arguments that every call has."""
+        return {**self._buffers, **self._options}
+
+    def _named(self, tensors: Tensors, key: str) -> dict[str, Any]:
+        per_call = dict(zip(_PER_CALL, tensors, strict=False))
+        check_x_scale(per_call["hidden_states"], per_call["a8_scale"])
+        return per_call | self._arguments()
+
+    def _forward_flat(
+        self, x: Tensor, weight: Any, ids: Any, x_scale: Any, output: Any, workspace: Any
+    ) -> Tensor:
+        checks.is_tensor("x", x)
+        if not x.ndim:
+            raise ValueError("x must be [..., hidden], got a scalar.")
+        result = self.forward(
+            _rows("x", x, x),
+            _rows("topk_weight", weight, x),
+            _rows("topk_ids", ids, x),
+            x_scale=_rows("x_scale", x_scale, x),
+            output=None if output is None else _output_rows(output, x),
+            workspace=workspace,
+        )
+        return result.view(x.shape) if output is None else output
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
+        """torch converts modules through this. A cast reaches only biases and 16-bit weights."""
+        plain = () if "fc1_scale" in self._buffers else ("w1", "w2")
+        cast = [self._buffers.get(name) for name in ("w1_bias", "w2_bias", *plain)]
+
+        def convert(tensor: Tensor) -> Tensor:
+            sample = fn(tensor.new_empty(0))
+            if sample.dtype == tensor.dtype or any(tensor is other for other in cast):
+                return fn(tensor)
+            return tensor.to(sample.device)
+
+        return super()._apply(convert, recurse)
+
+
+def check_x_scale(x: object, x_scale: object) -> None:
+    if x_scale is not None and getattr(x, "dtype", None) in checks.HALVES:
+        raise ValueError("x_scale must be None when x is 16-bit: it scales 8-bit input.")
+
+
+def in_layer_terms(error: Exception) -> Exception:
+    """The checks know two arguments by asm_moe's names."""
+    error.args = (str(error).replace("hidden_states", "x").replace("a8_scale", "x_scale"),)
+    return error
+
+
+def _empty_problem(flat: dict[str, Any]) -> Problem:
+    """A call with no tokens, which checks all that the layer holds."""
+    try:
+        return moe_problem(flat | no_tokens(flat))
+    except (TypeError, ValueError) as error:
+        error.args = (str(error).replace("w1 and hidden_states", "w1").replace("hidden_states", "w1"),)
+        raise
+
+
+def no_tokens(flat: dict[str, Any]) -> dict[str, Tensor]:
+    checks.is_tensor("w1", w1 := flat["w1"])
+    hidden = stack_of(flat, 1)[0].shape[2]
+    dtypes = (getattr(flat.get(name), "dtype", None) for name in ("w1", "w1_bias", "w2_bias"))
+    dtype = next((dtype for dtype in dtypes if dtype in checks.HALVES), torch.bfloat16)
+    return {
+        "hidden_states": w1.new_empty(0, hidden, dtype=dtype),
+        "topk_weight": w1.new_empty(0, 1, dtype=torch.float32),
+        "topk_ids": w1.new_empty(0, 1, dtype=torch.int32),
+    }
+
+
+def _rows(name: str, tensor: Any, x: Tensor) -> Any:
+    """One row for each token. Routing may come flat already."""
+    if not isinstance(tensor, Tensor) or (tensor.ndim == 2 and x.ndim != 2):
+        return tensor
+    if tensor.ndim != x.ndim or tensor.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"{name} must have x's leading axes, {list(x.shape[:-1])}, got {list(tensor.shape)}."
+        )
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+def _output_rows(output: Tensor, x: Tensor) -> Tensor:
+    checks.is_tensor("output", output)
+    checks.shape("output", output, list(x.shape), why=" as x is")
+    try:
+        return output.view(-1, x.shape[-1])
+    except RuntimeError:
+        raise ValueError(
+            f"output must have evenly spaced rows, got strides {list(output.stride())}. Pass a dense one."
+        ) from None
