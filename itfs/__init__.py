@@ -14,7 +14,7 @@ _PUBLIC = {
     "Weights": "itfs.ops.weight_stack",
     "moe_sorting": "itfs.ops.sorting.call",
     "quantize": "itfs.ops.weights",
-    "from_aiter": "itfs.ops.weights",
+    "from_aiter": "itfs.ops.aiter_layout",
     "fp8_gemm": "itfs.ops.gemm.call",
     "fp8_grouped_gemm": "itfs.ops.gemm.call",
     "mm_fp8": "itfs.ops.gemm.call",

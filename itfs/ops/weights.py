@@ -1,7 +1,6 @@
 """Conversions that are made once, when weights are loaded. They are plain torch, on any device."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from itfs.formats import FORMATS, Format
 from itfs.limits import BLOCK_SIZES
 from itfs.ops import checks
 from itfs.ops.checks import ceil_div
-from itfs.ops.storage import checked_block_shape, format_of
+from itfs.ops.storage import checked_block_shape
 
 # What `quantize` takes for each format that it makes: its dtype, or its name if that is packed.
 QUANTIZED: dict[str, torch.dtype | str] = {
@@ -89,29 +88,6 @@ def pack_int4(values: Tensor) -> Tensor:
 def unpack_int4(words: Tensor) -> Tensor:
     pairs = words.contiguous().view(torch.int8)
     return torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-1).flatten(-2)
-
-
-@torch.no_grad()
-def from_aiter(w: Tensor) -> Tensor:
-    """Returns row-major weights from AITER's shuffled ones, and from its int4 packing for int32."""
-    checks.is_tensor("w", w)
-    row = format_of("w", w)
-    if getattr(w, "is_shuffled", None) is False:
-        raise ValueError("w must be shuffled, got weights that are row-major already (is_shuffled is False).")
-    if w.ndim < 2 or w.shape[-2] % 16 or w.shape[-1] * w.element_size() % 16 or not w.numel():
-        raise ValueError(
-            f"w must be [..., rows, columns] in whole tiles of 16 rows by 16 bytes, got {list(w.shape)}."
-        )
-    row_bytes = w.shape[-1] * w.element_size()
-    tiles = w.contiguous().view(torch.uint8).view(-1, row_bytes // 16, 16, 16)
-    plain = tiles.transpose(1, 2).clone(memory_format=torch.contiguous_format).view(-1, row_bytes)
-    if row.is_packed:
-        # AITER keeps a word's even elements in its low half, and the odd ones in its high half.
-        for words in plain.view(torch.int32).split(max(1, _CHUNK_ELEMENTS // row_bytes)):
-            words.copy_(pack_int4(unpack_int4(words).view(len(words), -1, 2, 4).mT.flatten(1)))
-    result: Any = plain.view(w.dtype).view(w.shape)
-    result.is_shuffled = False  # so that a second conversion is refused
-    return result
 
 
 @torch.no_grad()

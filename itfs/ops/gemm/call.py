@@ -77,8 +77,11 @@ def mm_fp8(
     alpha: Tensor | float | None = None,
     out_dtype: torch.dtype | Tensor = torch.bfloat16,
     out: Tensor | None = None,
+    backend: str = "trtllm_low_latency",
 ) -> Tensor:
     """alpha * a @ b.T for FP8 a [M, K], and b [N, K] or from prepare_low_latency_gemm_weights."""
+    if backend != "trtllm_low_latency":  # in FlashInfer, the back end decides what layout b has
+        raise ValueError(f"backend must be 'trtllm_low_latency', got {backend!r}.")
     if type(out_dtype) is not torch.dtype and isinstance(out_dtype, Tensor):
         if out is not None:
             raise TypeError("out was given twice: a tensor in out_dtype's place is taken as out.")
