@@ -8,17 +8,18 @@ Exits with 1 if a result is further from eager's than its limit.
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import itfs
 
-VARIANTS = (  # name, weight type, block shape, limit
+VARIANTS = (  # name, format, block shape, limit
     ("bf16", None, None, 0.005),
-    ("FP8 by channel", torch.float8_e4m3fn, None, 0.03),
-    ("FP8 by 128 x 128 block", torch.float8_e4m3fn, (128, 128), 0.03),
-    ("int8 by channel", torch.int8, None, 0.03),
+    ("FP8 by channel", "fp8", None, 0.03),
+    ("FP8 by 128 x 128 block", "fp8", (128, 128), 0.03),
+    ("int8 by channel", "int8", None, 0.03),
 )
 
 
@@ -35,29 +36,20 @@ def main() -> int:
     text = " ".join(args.text.read_text(encoding="utf-8").split())
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer(text, truncation=True, max_length=args.tokens, return_tensors="pt").input_ids.to(device)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16", experts_implementation="eager")
-    model.to(device)
-    weights = [
-        (layer, name, getattr(layer, name))
-        for layer in model.modules()
-        if hasattr(layer, "has_gate")
-        for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")
-    ]
 
-    def perplexity() -> float:
+    def perplexity(implementation: str, format: str | None = None, block_shape: Any = None) -> float:
+        options = {"dtype": "bfloat16", "experts_implementation": implementation}
+        model = AutoModelForCausalLM.from_pretrained(args.model, **options).to(device)
+        if format:
+            itfs.quantize_experts(model, format, block_shape)
         return model(ids, labels=ids, use_cache=False).loss.exp().item()
 
-    eager = perplexity()
+    eager = perplexity("eager")
     print(f"{args.model} on {device}, {ids.numel()} tokens\n\n| Experts | Perplexity | Change | Limit |")
     print(f"|---|---|---|---|\n| eager, bf16 | {eager:.3f} | | |", flush=True)
-    model.set_experts_implementation("itfs")
     within = True
-    for label, dtype, block_shape, limit in VARIANTS:
-        for layer, name, original in weights if dtype else ():
-            q, scale = itfs.quantize(original, dtype, block_shape)
-            setattr(layer, name, torch.nn.Parameter(q, requires_grad=False))
-            layer.register_buffer(f"{name}_scale_inv", scale)
-        ours = perplexity()
+    for label, format, block_shape, limit in VARIANTS:
+        ours = perplexity("itfs", format, block_shape)
         print(f"| itfs, {label} | {ours:.3f} | {ours / eager - 1:+.2%} | {limit:.1%} |", flush=True)
         within &= abs(ours / eager - 1) <= limit
     return 0 if within else 1

@@ -35,7 +35,8 @@ def fused_experts(
     if expert_map is not None:
         topk_ids = _local_ids(topk_ids, expert_map, global_num_experts)
     name = str(getattr(activation, "value", activation)).lower()
-    options = {"activation": _gate(name, quant_config)} | _options(quant_config)
+    options = _options(quant_config)
+    options["activation"] = _gate(name, quant_config)
     options |= _weights(1, w1, quant_config, name == "swigluoai") | _weights(2, w2, quant_config)
     _check_gated(name, w1, options["w2"])
     if apply_router_weight_on_input:

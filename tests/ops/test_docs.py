@@ -61,7 +61,7 @@ def test_the_example_runs():
 
 def test_the_signatures_are_the_real_ones():
     text = "".join(page.read_text() for page in DOCS.glob("api/*.md"))
-    found = re.findall(r"^itfs\.(\w+)\((.*?)\)", text, re.DOTALL | re.MULTILINE)
+    found = re.findall(r"^itfs\.(\w+)\((.*?)\)", re.sub(r"=\(.*?\)", "", text), re.DOTALL | re.MULTILINE)
     assert len(found) >= 6
     for name, parameters in found:
         documented = [word.partition("=")[0].strip() for word in parameters.replace("*,", "").split(",")]

@@ -1,0 +1,1 @@
+"""`experts_implementation="itfs"` for transformers."""
