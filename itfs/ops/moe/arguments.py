@@ -20,16 +20,22 @@ def flattened(arguments: Arguments) -> dict[str, Any]:
     """Takes each `Weights` apart. Arguments that are flat already stay as they are."""
     flat = dict(arguments)
     for names in STACKS.values():
-        if isinstance(stack := flat.get(names.values), Weights):
-            if flat.get(names.scale) is not None:
-                raise ValueError(
-                    f"{names.scale} must be None when {names.values} is a Weights, which has its own."
-                )
-            flat.update(zip(names, stack._parts, strict=True))
-            flat[f"{names.values}_hints"] = stack._hints
+        if isinstance(flat.get(names.values), Weights):
+            parts, flat[f"{names.values}_hints"] = taken_apart(
+                names, flat[names.values], flat.get(names.scale)
+            )
+            flat.update(zip(names, parts, strict=True))
     if flat.get("w1_hints") and flat.get("w2_hints") and flat.get("block_shape") is not None:
         raise ValueError("block_shape must be None when w1 and w2 are Weights, which have their own.")
     return flat
+
+
+def taken_apart(names: Parts, w: Any, scale: Any) -> tuple[Parts, Hints | None]:
+    if not isinstance(w, Weights):
+        return Parts(w, scale), None
+    if scale is not None:
+        raise ValueError(f"{names.scale} must be None when {names.values} is a Weights, which has its own.")
+    return w._parts, w._hints
 
 
 def stack_of(flat: Arguments, layer: int) -> tuple[Storage, Parts]:

@@ -12,9 +12,10 @@ from torch import Tensor
 from itfs.limits import MAX_TOKENS
 from itfs.ops import checks
 from itfs.ops.moe.checks import moe_problem
-from itfs.ops.moe.launch import run_moe
+from itfs.ops.moe.launch import Tensors, launch
 from itfs.ops.moe.layer import MoE, check_x_scale, in_layer_terms, no_tokens
 
+_PER_CALL = ("hidden_states", "counts", "output", "workspace", "a8_scale")
 _ROUTING = ("expert_mask", "expert_map", "routed_scale", "weight_on_input")
 
 
@@ -34,17 +35,16 @@ def batched_moe(
     x_scale, [E, T, 1] or [E, T, ceil(H / 128)] with any strides. `expected_rows` hints at a typical count.
     """
     checks.is_tensor("counts", counts)
-    check_x_scale(x, x_scale)
-    try:
-        return run_moe(
-            **_experts(layer),
-            hidden_states=x,
-            counts=counts,
-            a8_scale=x_scale,
-            expected_rows=expected_rows,
-            output=output,
-            workspace=workspace,
+
+    def named(tensors: Tensors, key: object) -> dict[str, Any]:
+        check_x_scale(x, x_scale)
+        return (
+            dict(zip(_PER_CALL, tensors, strict=False)) | _experts(layer) | {"expected_rows": expected_rows}
         )
+
+    tensors = (x, counts, output, workspace, x_scale, *layer._buffers.values())
+    try:
+        return launch(tensors, (layer._key, expected_rows, type(expected_rows)), named, "MoE")
     except (TypeError, ValueError) as error:
         raise in_layer_terms(error) from None
 
@@ -62,4 +62,4 @@ def batched_workspace_size(layer: MoE, rows: int) -> int:
 
 
 def _experts(layer: MoE) -> dict[str, Any]:
-    return {name: value for name, value in layer._arguments().items() if name not in _ROUTING}
+    return {name: None if name in _ROUTING else value for name, value in layer._arguments().items()}

@@ -7,18 +7,29 @@ from typing import Any
 
 from torch import Tensor
 
+from itfs.ops.moe.arguments import STACKS, taken_apart
 from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.gate import Gate
-from itfs.ops.moe.launch import LEADING, Tensors, launch, run_moe
+from itfs.ops.moe.launch import Tensors, launch
 from itfs.ops.sorting.checks import BUFFERS
 from itfs.ops.weight_stack import Weights
 
 _TENSORS = (
-    *(*LEADING, "w2", "topk_weight", "topk_ids", "fc1_scale", "fc2_scale", "expert_mask"),
-    *("fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a8", "a8_scale", "w1_bias"),
-    *("w2_bias", *BUFFERS),
+    *(
+        "hidden_states",
+        "w1",
+        "output",
+        "workspace",
+        "w2",
+        "topk_weight",
+        "topk_ids",
+        "fc1_scale",
+        "fc2_scale",
+    ),
+    *("expert_mask", "fc1_smooth_scale", "fc2_smooth_scale", "per_tensor_quant_scale", "a8", "a8_scale"),
+    *("w1_bias", "w2_bias", *BUFFERS, *STACKS[1][2:], *STACKS[2][2:]),
 )
-_OPTIONS = ("a16", "batch_invariant", "activation", "block_shape")
+_OPTIONS = ("a16", "batch_invariant", "activation", "block_shape", "w1_hints", "w2_hints")
 
 
 def asm_moe(
@@ -55,28 +66,34 @@ def asm_moe(
     and topk_weight and topk_ids are [M, k]. An id outside the experts is skipped. Quantised weights
     are Weights, or need fc1_scale and fc2_scale. docs/api/moe.md describes every argument.
     """
+    w1_hints = w2_hints = zero1 = global1 = zero2 = global2 = None
+    if isinstance(w1, Weights) or isinstance(w2, Weights):
+        (w1, fc1_scale, zero1, global1), w1_hints = taken_apart(STACKS[1], w1, fc1_scale)
+        (w2, fc2_scale, zero2, global2), w2_hints = taken_apart(STACKS[2], w2, fc2_scale)
     tensors: Tensors = (
         hidden_states, w1, output, workspace, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, expert_mask,
     )  # fmt: skip
     if not (  # most calls give none of these, and a shorter key is found sooner
         None is fc1_smooth_scale is fc2_smooth_scale is per_tensor_quant_scale is a8 is a8_scale is w1_bias
         is w2_bias is sorted_token_ids is sorted_weights is sorted_expert_ids is num_valid_ids
+        is zero1 is global1 is zero2 is global2
     ):  # fmt: skip
         tensors += (
             fc1_smooth_scale, fc2_smooth_scale, per_tensor_quant_scale, a8, a8_scale, w1_bias,
             w2_bias, sorted_token_ids, sorted_weights, sorted_expert_ids, num_valid_ids,
+            zero1, global1, zero2, global2,
         )  # fmt: skip
     key = (
         a16,
         batch_invariant,
         activation,
         tuple(block_shape) if type(block_shape) is list else block_shape,
+        w1_hints,
+        w2_hints,
         type(activation),  # members of two integer enums can be equal
         getattr(w1, "is_shuffled", False),
         getattr(w2, "is_shuffled", False),
     )
-    if isinstance(w1, Weights) or isinstance(w2, Weights):
-        return run_moe(**_named(tensors, key))
     return launch(tensors, key, _named, "asm_moe")
 
 

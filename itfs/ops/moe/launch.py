@@ -19,8 +19,7 @@ from itfs.runtime.memory import SUSPECT_BELOW, address
 from itfs.runtime.shortcuts import allocator, lender, mark_written
 from itfs.tuning import choices
 
-LEADING = ("hidden_states", "w1", "output", "workspace")  # how every caller's tensors begin
-_NEVER_NONE = ("activation", "batch_invariant")  # asm_moe passes these on for the checks to refuse
+_LEADING = ("hidden_states", "w1", "output", "workspace")
 
 Tensors = tuple[Any, ...]
 _data_ptr = Tensor.data_ptr
@@ -46,12 +45,8 @@ _cache: CallCache[_Prepared] = CallCache()
 
 def run_moe(**arguments: Any) -> Tensor:
     """Any call of a layer, by name: asm_moe's arguments, MoE's options, or the batched form's `counts`."""
-    given = {
-        name: value
-        for name, value in flattened(arguments).items()
-        if value is not None or name in _NEVER_NONE
-    }
-    tensors = dict.fromkeys(LEADING) | {name: value for name, value in given.items() if name not in OPTIONS}
+    given = {name: value for name, value in flattened(arguments).items() if value is not None}
+    tensors = dict.fromkeys(_LEADING) | {name: value for name, value in given.items() if name not in OPTIONS}
     options = tuple([(name, _frozen(value), type(value)) for name, value in given.items() if name in OPTIONS])
     shuffled = getattr(given.get("w1"), "is_shuffled", False), getattr(given.get("w2"), "is_shuffled", False)
     return launch(tuple(tensors.values()), (tuple(tensors), options, shuffled), _named, "asm_moe")
@@ -60,7 +55,10 @@ def run_moe(**arguments: Any) -> Tensor:
 def launch(
     tensors: Tensors, key: Hashable, named: Callable[[Tensors, Any], dict[str, Any]], caller: str
 ) -> Tensor:
-    """`key` stands for all but the tensors. `named(tensors, key)` gives the flat arguments, tensors first."""
+    """`tensors` begin with hidden_states, any other that is required, the output and the workspace.
+
+    `key` stands for all the rest. `named(tensors, key)` gives the flat arguments, those tensors first.
+    """
     compiling, prepared = is_dynamo_compiling(), None
     if not compiling:
         found, prepared = _cache.find(tensors, key)
@@ -73,8 +71,10 @@ def launch(
         prepared = prepared or _cache.add(found, tensors, _prepare(named(tensors, key), len(tensors)))
 
     at = [*map(_data_ptr, prepared.inputs(tensors))]
-    if min(at) < SUSPECT_BELOW:
-        memory.require_all(dict(zip(prepared.names, tensors, strict=True)))
+    for start in at:  # quicker than min()
+        if start < SUSPECT_BELOW:
+            memory.require_all(dict(zip(prepared.names, tensors, strict=True)))
+            break
     x_at, output, workspace = at[0], tensors[2], tensors[3]
     if output is None:
         output = prepared.new_output()
@@ -120,7 +120,7 @@ def _frozen(value: object) -> object:
 
 def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
     problem, names = moe_problem(arguments), tuple(arguments)[:count]
-    x, _, output, workspace = (arguments[name] for name in LEADING)
+    x, output, workspace = (arguments[name] for name in ("hidden_states", "output", "workspace"))
     memory.require_all(arguments)
     buffers = [arguments.get(name) for name in BUFFERS]
     if sorts := any(buffer is not None for buffer in buffers):
@@ -162,10 +162,10 @@ def _check_apart(prepared: _Prepared, workspace_at: int, x_at: int, output_at: i
 
 
 def _check_alignment(prepared: _Prepared, tensors: Tensors) -> None:
-    x, w1, output, workspace = tensors[:4]
-    checks.aligned(hidden_states=x, output=output, workspace=workspace)
+    x, w1, w2 = prepared.inputs(tensors)[:3]
+    checks.aligned(hidden_states=x, output=tensors[2], workspace=tensors[3])
     if not prepared.call.on_cpu_target:  # there, weights may lie anywhere in a mapped checkpoint
-        checks.aligned(w1=w1, w2=prepared.inputs(tensors)[2])
+        checks.aligned(w1=w1, w2=w2)
 
 
 def _run_extras(prepared: _Prepared, arguments: dict[str, Any]) -> None:

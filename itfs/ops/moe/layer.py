@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from itfs.limits import MAX_TOKENS, MAX_TOPK
 from itfs.ops import checks
@@ -16,7 +18,7 @@ from itfs.ops.moe.launch import Tensors, launch
 from itfs.ops.weight_stack import Weights
 from itfs.runtime.problem import Problem
 
-_PER_CALL = ("hidden_states", "w1", "output", "workspace", "topk_weight", "topk_ids", "a8_scale")
+_PER_CALL = ("hidden_states", "topk_ids", "output", "workspace", "topk_weight", "a8_scale")
 
 
 class MoE(torch.nn.Module):
@@ -63,7 +65,12 @@ class MoE(torch.nn.Module):
             if tensor is not None and name not in OPTIONS:
                 self.register_buffer(name, tensor)
         # Layers that are alike share their prepared calls, and a string remembers its hash.
-        self._key = repr((list(self._buffers), self._options))
+        self._key = repr(
+            (
+                [(name, tensor.shape) for name, tensor in self.named_buffers(remove_duplicate=False)],
+                self._options,
+            )
+        )
 
     def forward(
         self,
@@ -78,14 +85,39 @@ class MoE(torch.nn.Module):
         """x is [..., H], and the routing [..., k]. 8-bit x needs x_scale."""
         if getattr(x, "ndim", 2) != 2:
             return self._forward_flat(x, topk_weight, topk_ids, x_scale, output, workspace)
-        w1, *others = self._buffers.values()
         try:
-            return launch(
-                (x, w1, output, workspace, topk_weight, topk_ids, x_scale, *others),
-                self._key,
-                self._named,
-                "MoE",
+            tensors = (x, topk_ids, output, workspace, topk_weight, x_scale, *self._buffers.values())
+            return launch(tensors, self._key, self._named, "MoE")
+        except (TypeError, ValueError) as error:
+            raise in_layer_terms(error) from None
+
+    def __call__(
+        self,
+        x: Tensor,
+        topk_weight: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        *,
+        x_scale: Tensor | None = None,
+        output: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Tensor:
+        """Module's way to `forward` adds a fifth to a call's time, so it is taken only where it matters.
+
+        Backward hooks don't: there is no backward pass.
+        """
+        state = self.__dict__
+        if (
+            is_dynamo_compiling() or type(x) is not Tensor or x.ndim != 2
+            or state["_forward_hooks"] or state["_forward_pre_hooks"]
+            or _global_forward_hooks or _global_forward_pre_hooks
+            or "_compiled_call_impl" in state or "forward" in state or type(self) is not MoE
+        ):  # fmt: skip
+            return super().__call__(
+                x, topk_weight, topk_ids, x_scale=x_scale, output=output, workspace=workspace
             )
+        try:
+            tensors = (x, topk_ids, output, workspace, topk_weight, x_scale, *state["_buffers"].values())
+            return launch(tensors, state["_key"], self._named, "MoE")
         except (TypeError, ValueError) as error:
             raise in_layer_terms(error) from None
 
