@@ -25,7 +25,7 @@ _library = torch.library.Library("itfs", "FRAGMENT")
 
 
 def _names(schema: str) -> list[str]:
-    return [parameter.split()[-1] for parameter in schema.split(",")]
+    return [parameter.split()[-1].partition("=")[0] for parameter in schema.split(",")]
 
 
 def _operator(name: str, schema: str, function: Callable[..., object]) -> None:
@@ -33,22 +33,24 @@ def _operator(name: str, schema: str, function: Callable[..., object]) -> None:
 
     @torch.no_grad()
     def run(*values: Any) -> None:
-        function(**dict(zip(names, values, strict=True)))
+        function(**dict(zip(names, values, strict=False)))  # torch leaves out trailing defaults
 
     _library.define(f"{name}({schema}) -> ()")
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"itfs::{name}", lambda *values: None, lib=_library)
 
 
-_MOE_SCHEMA = """Tensor hidden_states, Tensor w1, Tensor w2, Tensor(a!) output, Tensor(b!)? workspace,
-    Tensor? topk_weight, Tensor? topk_ids, Tensor? counts, Tensor? expert_mask, Tensor? expert_map,
-    Tensor? fc1_scale, Tensor? fc1_zero_point, Tensor? fc1_global_scale, Tensor? fc1_smooth_scale,
-    Tensor? fc2_scale, Tensor? fc2_zero_point, Tensor? fc2_global_scale, Tensor? fc2_smooth_scale,
-    Tensor? w1_bias, Tensor? w2_bias, Tensor? per_tensor_quant_scale, Tensor? a8, Tensor? a8_scale,
-    Tensor(c!)? sorted_token_ids, Tensor(d!)? sorted_weights, Tensor(e!)? sorted_expert_ids,
-    Tensor(f!)? num_valid_ids, bool? a16, bool batch_invariant, bool? weight_on_input, float? routed_scale,
-    SymInt? expected_rows, int[]? block_shape, str activation, float[]? gate, str? w1_format, int[]? w1_hints,
-    str? w2_format, int[]? w2_hints"""
+# New arguments go at the end, with defaults, so that exported programs stay valid.
+_MOE_SCHEMA = """Tensor hidden_states, Tensor w1, Tensor w2, Tensor? topk_weight, Tensor? topk_ids,
+    Tensor? fc1_scale, Tensor? fc2_scale, Tensor? fc1_smooth_scale, Tensor? fc2_smooth_scale, bool? a16,
+    Tensor? per_tensor_quant_scale, Tensor? expert_mask, str activation, Tensor(a!) output,
+    Tensor(b!)? sorted_token_ids, Tensor(c!)? sorted_weights, Tensor(d!)? sorted_expert_ids,
+    Tensor(e!)? num_valid_ids, Tensor? a8, Tensor? a8_scale, Tensor(f!)? workspace, int[]? block_shape,
+    Tensor? w1_bias, Tensor? w2_bias, bool batch_invariant, float[]? gate=None, str? w1_format=None,
+    int[]? w1_hints=None, str? w2_format=None, int[]? w2_hints=None, Tensor? fc1_zero_point=None,
+    Tensor? fc2_zero_point=None, Tensor? fc1_global_scale=None, Tensor? fc2_global_scale=None,
+    Tensor? expert_map=None, float? routed_scale=None, bool? weight_on_input=None, Tensor? counts=None,
+    SymInt? expected_rows=None"""
 _MOE_NAMES = _names(_MOE_SCHEMA)
 
 
@@ -73,10 +75,10 @@ def _as_numbers(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_numbers(**plain: Any) -> None:
-    if (numbers := plain.pop("gate")) is not None:
+    if (numbers := plain.pop("gate", None)) is not None:
         plain["activation"] = _gate(plain["activation"], *numbers)
     for name in ("w1", "w2"):
-        format, hints = plain.pop(f"{name}_format"), plain[f"{name}_hints"]
+        format, hints = plain.pop(f"{name}_format", None), plain.get(f"{name}_hints")
         if hints is not None:
             plain[f"{name}_hints"] = Hints(format, tuple(hints[2:]) or None, bool(hints[0]), bool(hints[1]))
     run_moe(**plain)

@@ -35,7 +35,13 @@ def moe_case(seed):
     return cases.moe_case("int8_static", bias=True, seed=seed) | {"expert_mask": torch.ones(8).int()}
 
 
+def layer_case(seed):
+    case = cases.moe_case("nvfp4", seed=seed)
+    return {"x": case["hidden_states"], "topk_weight": case["topk_weight"], "topk_ids": case["topk_ids"]}
+
+
 OPERATIONS = {
+    "MoE": (itfs.MoE(*map(cases.moe_case("nvfp4").get, ("w1", "w2")), routed_scale=2.5), layer_case),
     "asm_moe": (itfs.asm_moe, moe_case),
     "asm_moe, 8-bit input": (itfs.asm_moe, partial(cases.moe_case, "fp8_input")),
     "moe_sorting": (sorted_weights, sorting_case),

@@ -5,6 +5,8 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import itfs
 from itfs.abi import Mainloop
 from itfs.catalogue import TARGETS
@@ -54,8 +56,9 @@ def test_the_table_of_modes_is_what_the_libraries_plan():
     assert TABLE.search((DOCS / "modes.md").read_text())[0] == modes_table()
 
 
-def test_the_example_runs():
-    (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / "api/moe.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["moe", "layer"])
+def test_the_example_runs(page):
+    (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / f"api/{page}.md").read_text(), re.DOTALL)
     exec(example, {})
 
 

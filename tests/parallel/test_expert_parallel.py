@@ -23,9 +23,10 @@ def world():
     [
         pytest.param([9], 5, ["fp8"], id="1 rank"),
         pytest.param([11, 6], 7, MODES, id="2 ranks"),
+        pytest.param([5, 4], 3, ["nvfp4", "mxfp8", "uint4_zero"], id="Weights"),
         pytest.param([7, 0, 12], 8, ["bf16", "fp8"], id="3 ranks, one empty"),
         pytest.param([0, 3, 8, 1], 9, ["bf16", "fp8_block"], id="4 ranks, one empty"),
-        pytest.param([2, 3, 1, 4], 3, ["fp8"], id="a rank with no experts"),
+        pytest.param([2, 3, 1, 4], 3, ["fp8", "mxfp4"], id="a rank with no experts"),
         pytest.param([0, 0], 4, ["fp8"], id="no tokens at all"),
         pytest.param([3, 6, 0, 1, 2, 4, 1, 2], 60, ["bf16"], id="60 experts on 8 ranks"),
     ],
