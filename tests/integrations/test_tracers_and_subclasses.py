@@ -1,5 +1,6 @@
 """Eager calls go around torch's dispatcher, which must never make a tracer or autograd miss them."""
 
+import copy
 import re
 from functools import partial
 
@@ -35,13 +36,24 @@ def moe_case(seed):
     return cases.moe_case("int8_static", bias=True, seed=seed) | {"expert_mask": torch.ones(8).int()}
 
 
+def layer_of(case):
+    return itfs.MoE(case["w1"], case["w2"], routed_scale=2.5)
+
+
 def layer_case(seed):
     case = cases.moe_case("nvfp4", seed=seed)
-    return {"x": case["hidden_states"], "topk_weight": case["topk_weight"], "topk_ids": case["topk_ids"]}
+    routing = {name: case[name] for name in ("topk_weight", "topk_ids")}
+    return {"x": case["hidden_states"], **routing, **dict(layer_of(case).named_buffers())}
+
+
+def with_buffers(layer, x, topk_weight, topk_ids, **buffers):
+    twin = copy.copy(layer)  # as functional_call does, which torch.jit.trace refuses
+    twin._buffers = buffers
+    return twin(x, topk_weight, topk_ids)
 
 
 OPERATIONS = {
-    "MoE": (itfs.MoE(*map(cases.moe_case("nvfp4").get, ("w1", "w2")), routed_scale=2.5), layer_case),
+    "MoE": (partial(with_buffers, layer_of(cases.moe_case("nvfp4"))), layer_case),
     "asm_moe": (itfs.asm_moe, moe_case),
     "asm_moe, 8-bit input": (itfs.asm_moe, partial(cases.moe_case, "fp8_input")),
     "moe_sorting": (sorted_weights, sorting_case),

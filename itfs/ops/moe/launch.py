@@ -1,6 +1,6 @@
 """The one way into a MoE library. Only the first call of a kind is checked and prepared."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -53,7 +53,7 @@ def run_moe(**arguments: Any) -> Tensor:
 
 
 def launch(
-    tensors: Tensors, key: Hashable, named: Callable[[Tensors, Any], dict[str, Any]], caller: str
+    tensors: Tensors, key: object, named: Callable[[Tensors, Any], dict[str, Any]], caller: str
 ) -> Tensor:
     """`tensors` begin with hidden_states, any other that is required, the output and the workspace.
 

@@ -11,7 +11,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from itfs.limits import MAX_TOKENS, MAX_TOPK
 from itfs.ops import checks
-from itfs.ops.moe.arguments import OPTIONS, flattened, stack_of
+from itfs.ops.moe.arguments import OPTIONS, STACKS, flattened, stack_of
 from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.gate import Gate, gate_of
 from itfs.ops.moe.launch import Tensors, launch
@@ -19,6 +19,7 @@ from itfs.ops.weight_stack import Weights
 from itfs.runtime.problem import Problem
 
 _PER_CALL = ("hidden_states", "topk_ids", "output", "workspace", "topk_weight", "a8_scale")
+_FIXED = (*OPTIONS, *STACKS[1], *STACKS[2], "w1_bias", "w2_bias", "expert_mask", "expert_map")
 
 
 class MoE(torch.nn.Module):
@@ -120,6 +121,17 @@ class MoE(torch.nn.Module):
             return launch(tensors, state["_key"], self._named, "MoE")
         except (TypeError, ValueError) as error:
             raise in_layer_terms(error) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Module would keep a new option, or a Parameter in a buffer's place, where no call looks."""
+        if isinstance(value, Tensor) and name in self.__dict__.get("_buffers", ()):
+            self._buffers[name] = value
+        elif name in _FIXED:
+            raise AttributeError(
+                f"{name} is fixed when the layer is made. Make a new MoE, which copies nothing."
+            )
+        else:
+            super().__setattr__(name, value)
 
     def workspace_size(self, tokens: int, topk: int) -> int:
         """The bytes of workspace for a call of these sizes, or with fewer tokens."""

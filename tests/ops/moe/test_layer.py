@@ -110,6 +110,17 @@ def test_it_copies_nothing_and_sees_every_update(device):
         call(layer, case)
 
 
+def test_an_assignment_takes_effect_or_is_refused():
+    case = moe_case(bias=True)
+    layer = layer_of(case)
+    call(layer, case)
+    layer.w2_bias = case["w2_bias"] = torch.nn.Parameter(case["w2_bias"] + 1, requires_grad=False)
+    assert_same_bits(call(layer, case), itfs.asm_moe(**case))
+    for name, value in (("routed_scale", 2), ("expert_map", torch.arange(8))):
+        with pytest.raises(AttributeError, match=name):
+            setattr(layer, name, value)
+
+
 def test_layers_that_are_alike_share_one_prepared_call():
     with calls.recorded() as seen:
         for seed, scale in ((0, 2), (1, 2), (1, 3)):
