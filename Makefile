@@ -6,7 +6,9 @@ TORCH := torch==2.13.0
 # The shipped cubins need this NVRTC, whichever CUDA release torch brings.
 NVRTC := "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.9.*"
 
-.PHONY: demo test lint binaries clean
+ENGINES ?= vllm sglang
+
+.PHONY: demo test test-engines lint binaries clean
 
 demo: $(VENV)/installed
 	$(BIN)/itfs demo
@@ -15,6 +17,12 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q itfs
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-engines: $(ENGINES:%=$(VENV)/%/installed-engine)
+	status=0; for engine in $(ENGINES); do \
+	  env -u PYTHONDONTWRITEBYTECODE $(VENV)/$$engine/bin/python -m pytest --confcutdir tests/engines \
+	    tests/engines/$$engine $(ARGS) || status=1; \
+	done; exit $$status
 
 lint: $(VENV)/installed-dev
 	$(BIN)/python -m ruff check
@@ -43,4 +51,14 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(VENV)/nvrtc/installed:
 	$(PYTHON) -m venv $(VENV)/nvrtc
 	$(VENV)/nvrtc/bin/pip install --quiet $(NVRTC)
+	touch $@
+
+# An engine's environment borrows torch and the test tools. The engine itself comes without its dependencies,
+# which are a CUDA build of torch and several GB of GPU libraries.
+$(VENV)/%/installed-engine: $(VENV)/installed-dev tests/engines/%/requirements.txt tests/engines/%/no-deps.txt
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile -r tests/engines/$*/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps -r tests/engines/$*/no-deps.txt --editable .
 	touch $@

@@ -1,0 +1,1 @@
+"""A whole model in vLLM, with its experts on itfs and on another back end."""

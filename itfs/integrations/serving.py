@@ -1,0 +1,73 @@
+"""What the plugins for vLLM and SGLang share. An engine imports it whether or not itfs is chosen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import itfs
+from itfs.errors import Error
+
+NAME = "itfs"
+MEASURED_GPU = "H100"
+
+Built = TypeVar("Built")
+_announced: set[str] = set()
+
+
+def refusal(layer: str, reason: str) -> ValueError:
+    return ValueError(f"itfs cannot compute {layer}: {reason.rstrip('.')}. Choose another MoE back end.")
+
+
+@contextmanager
+def refusing(layer: str) -> Iterator[None]:
+    """Adds the layer's name to an error about its weights or options."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise refusal(layer, str(error)) from error
+
+
+@contextmanager
+def hooks_of(engine: str, version: str, tested: str) -> Iterator[None]:
+    """Surrounds the code that looks up an engine's private names, and explains a missing one."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise Error(
+            f"itfs {itfs.__version__} cannot plug into {engine} {version}, which lacks a name that it needs "
+            f"({error}). It was tested with {engine} {tested}: install that, or a newer itfs."
+        ) from error
+
+
+def announce(log: Callable[[str], object], w1: Any, device: Any, a16: bool) -> None:
+    """Logs what runs the experts whose first `Weights` are `w1`, once for all the layers that are alike."""
+    import torch
+
+    from itfs.runtime.devices import arch_of
+
+    name = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+    narrow = not a16 and w1.format in ("fp8", "fp8fnuz", "int8", "int4")
+    line = (
+        f"itfs {itfs.__version__} runs the experts: {w1.format} weights, "
+        f"{'8-bit or ' if narrow else ''}16-bit activations, on {name} ({arch_of(device)} kernels). "
+        f"Its speed has {'' if MEASURED_GPU in name else 'not '}been measured on this device."
+    )
+    if line not in _announced:
+        _announced.add(line)
+        log(line)
+
+
+class Rebuilt(Generic[Built]):
+    """Calls `build(*arguments)` again only when an option differs, or a tensor lies at another address."""
+
+    def __init__(self, build: Callable[..., Built]) -> None:
+        self._build = build
+        self._key: list[Any] | None = None
+        self.built: Built
+
+    def __call__(self, *arguments: Any) -> Built:
+        key = [value.data_ptr() if hasattr(value, "data_ptr") else value for value in arguments]
+        if key != self._key:
+            self.built = self._build(*arguments)
+            self._key = key
+        return self.built
