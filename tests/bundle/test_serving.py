@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from itfs import asm_moe, fp8_gemm, moe_sorting, settings
+from itfs import Gate, MoE, Weights, asm_moe, fp8_gemm, moe_sorting, settings
 from itfs.reference import cases
 from itfs.runtime import devices, memo
 from tests import emulator
 from tests.cli.processes import INPUTS, ROOT, contents, itfs, python, sealed
+from tests.ops.judge import assert_moe
 
 FORMAT_1 = Path(__file__).with_name("format1")
 C_EXAMPLE = ROOT / "examples/c/moe.c"
@@ -103,6 +104,29 @@ def test_a_bundle_from_the_first_release_still_runs(tmp_path):
     """If this fails, mend the package. Rebuilding the fixture would hide that users' bundles broke."""
     output = itfs("verify", FORMAT_1, **sealed(FORMAT_1, tmp_path))
     assert output.count("on cpu") == 3
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundle holds x86-64 code")
+def test_the_first_releases_bundle_runs_a_layer_and_refuses_what_it_cannot_compute(tmp_path, monkeypatch):
+    case = cases.moe_case()
+    w1, w2, *inputs = (case[name] for name in ("w1", "w2", "hidden_states", "topk_weight", "topk_ids"))
+    for name, value in sealed(FORMAT_1, tmp_path).items():
+        monkeypatch.setenv(name, str(value))
+    memo.clear()
+    try:
+        assert_moe(MoE(Weights(w1), w2, activation=Gate(), routed_scale=1)(*inputs), case)
+        for option in ({"routed_scale": 2}, {"activation": Gate(limit=7)}, {"expert_map": torch.arange(8)}):
+            with pytest.raises(ValueError, match="newer than this library"):
+                MoE(w1, w2, **option)(*inputs)
+    finally:
+        memo.clear()
+
+
+def test_a_bundle_serves_the_formats_with_groups(tmp_path):
+    bundle = build(
+        tmp_path / "bundle", "--config", "moe_mxfp4,moe_nvfp4,moe_mxfp8,moe_uint4", "--arch", "cpu"
+    )
+    assert itfs("verify", bundle, **sealed(bundle, tmp_path)).count("on cpu") == 4
 
 
 def readelf(*arguments):

@@ -28,11 +28,11 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("mode", ["bf16", "fp8_block", "int4"])
+@pytest.mark.parametrize("mode", ["bf16", "fp8_block", "int4", "mxfp4", "uint4_zero"])
 def test_the_bits_do_not_depend_on_the_thread_count(mode):
-    results = []
+    results, gate = [], "silu" if mode == "bf16" else itfs.Gate(limit=2, up_offset=1, soft_caps=(1, 3))
     for count in (1, 2, 7):
-        case = cases.moe_case(mode, tokens=120, experts=4, hidden=1056, inter=160, bias=True)
+        case = cases.moe_case(mode, tokens=120, experts=4, hidden=1056, inter=160, bias=True, activation=gate)
         with threads(count):
             results.append(itfs.asm_moe(**case))
     assert reference.worst_row_error(results[0], reference.moe(**case)) < ROUNDING_TO_BF16
