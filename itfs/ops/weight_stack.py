@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 
 from itfs.ops import checks, packing
 from itfs.ops.storage import Hints, Parts, Storage, block_of, format_named, row_bytes, storage_of
+from itfs.runtime import tracing
 
 _NAMES = Parts(*Parts._fields)
 _CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
@@ -37,7 +38,7 @@ class Weights:
         self._parts = Parts(values, scale, zero_point, global_scale)
         storage = storage_of(_NAMES, self._parts, Hints(format, block_shape, interleaved, split_scales))
         row_bytes("values", values)
-        if zero_point is not None and not is_compiling():
+        if zero_point is not None and not (is_compiling() or tracing.needs_operator(zero_point)):
             _check_zero_points(zero_point)
         # A format that the dtype tells is left unnamed, so that 16-bit weights may be cast.
         block = None if block_shape is None else (int(block_shape[0]), int(block_shape[1]))

@@ -60,7 +60,9 @@ def test_options_add_libraries(requested):
     assert "cpu/moe_int8" in requested(*build, "--model", INPUTS, "--quant", "int8_smooth")
     assert requested(*build, "--config", "moe_int4", "sorting") == {"cpu/moe_int4", "cpu/sorting"}
     assert requested(*build, "--config", "moe_int4, SORTING") == {"cpu/moe_int4", "cpu/sorting"}
-    assert len(requested(*build, "--all", "--arch", "sm_80")) == 2 * len(catalogue.configs("cpu"))
+    assert len(requested(*build, "--all", "--arch", "sm_80")) == len(
+        catalogue.configs("cpu") + catalogue.configs("sm_80")
+    )
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_join_takes_scales_by_tensor_and_parts_that_one_half_lacks():
         assert torch.equal(Weights.join(gate, up).dequantize(), want)
 
 
-@pytest.mark.parametrize(("group", "symmetric"), itertools.product([32, 128, 256], [False, True]))
+@pytest.mark.parametrize(("group", "symmetric"), [*itertools.product([32, 128, 256], [False, True])])
 def test_gptq_and_awq_checkpoints(group, symmetric):
     draw, (inputs, outputs) = Draw("cpu", seed=0), (256, 24)
     n, z = draw.integers(0, 15, 2, inputs, outputs), draw.integers(0, 15, 2, inputs // group, outputs)
