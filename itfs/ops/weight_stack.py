@@ -13,7 +13,7 @@ from itfs.runtime import tracing
 _NAMES = Parts(*Parts._fields)
 _CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
 _WORDS = (torch.int32, torch.uint32)
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
+AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
 
 class Weights:
@@ -202,7 +202,7 @@ class Weights:
         _checked_group(scales, qzeros, experts, inputs, outputs)
 
         def in_order(words: Tensor) -> Tensor:
-            return packing.unpack_nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
+            return packing.unpack_nibbles(words).unflatten(-1, (-1, 8))[..., AWQ_NIBBLES].flatten(-2)
 
         values = qweight.new_empty(experts, outputs, inputs // 8, dtype=torch.int32)
         for matrix, words in zip(values, qweight, strict=True):
