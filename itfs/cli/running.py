@@ -9,6 +9,7 @@ from tqdm import tqdm
 import itfs
 from itfs.cli import options
 from itfs.cli.input import model_config
+from itfs.cli.input.gates import StatedGate
 from itfs.cli.input.json_input import InputError
 from itfs.cli.input.model_config import Layer
 from itfs.cli.input.quantization import Quantization
@@ -28,7 +29,7 @@ _device_option = click.option(
 def demo(device: str | None) -> None:
     """Run a MoE layer on the best device, check it, time it and show its kernels."""
     modes = (Quantization("bf16"), Quantization("fp8_block"))
-    layer = Layer(32, ranks=1, topk=8, hidden=1024, inter=512, activation="silu", quantizations=modes)
+    layer = Layer(32, ranks=1, topk=8, hidden=1024, inter=512, gate=StatedGate(), quantizations=modes)
     _time_layer(layer, [], device)
 
 

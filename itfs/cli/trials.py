@@ -1,6 +1,5 @@
 """Runs the operations on made-up data, to check them against the reference and to time them."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -52,21 +51,21 @@ def describe(device: torch.device) -> str:
 def layer_cases(layer: Layer, kind: Quantization, tokens: list[int], device: torch.device) -> Iterator[Case]:
     """asm_moe's arguments on the first rank, for each number of tokens."""
     element_bytes = FORMATS[kind.weights].bits / 8
-    needed = layer.experts * (2 + layer.gated) * layer.hidden * layer.inter * element_bytes
+    needed = layer.experts * (2 + layer.gate.gated) * layer.hidden * layer.inter * element_bytes
     _require_memory(needed, device, f"the layer's {kind} weights take", "Split it with --tp or --ep.")
     # The input and the routing start as float32.
     needed += max(tokens) * (6 * layer.hidden + 4 * layer.all_experts)
     _require_memory(needed, device, f"with {max(tokens):,} tokens the layer takes over", "Use fewer tokens.")
-    mode = MODES[kind.mode]
-    mode = dataclasses.replace(mode, scales=kind.block or mode.scales, a16=kind.a16 or mode.a16)
     case = cases.moe_case(
-        mode,
+        kind.as_mode,
         tokens=max(tokens),
         experts=layer.experts,
         hidden=layer.hidden,
         inter=layer.inter,
-        gated=layer.gated,
-        activation=layer.activation,
+        gated=layer.gate.gated,
+        activation=itfs.Gate(layer.gate.activation, **layer.gate.arguments),
+        interleaved=layer.interleaved,
+        bias=layer.bias,
         device=device,
     )
     case |= cases.routing(max(tokens), layer.all_experts, layer.topk, device=device)
@@ -139,7 +138,7 @@ def try_library(arch: str, name: str) -> tuple[bool, str]:
 
 
 def _try_moe(weights: str, device: torch.device) -> Iterator[tuple[float, float]]:
-    for mode in (mode for mode in (weights, f"{weights}_block") if mode in MODES):
+    for mode in (mode for mode in (weights, f"{weights}_block", f"{weights}_zero") if mode in MODES):
         for tokens in (3, 1100):  # for the few-row and the many-row kernels
             yield run_moe(cases.moe_case(mode, tokens=tokens, device=device))[:2]
 

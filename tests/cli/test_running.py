@@ -1,5 +1,6 @@
 """The commands that run kernels."""
 
+import json
 import os
 import re
 
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 import itfs as package
 from itfs.bundle import manifest, writer
 from itfs.cli import main, trials
+from itfs.cli.input.gates import StatedGate
 from itfs.cli.input.model_config import Layer
 from itfs.cli.input.quantization import Quantization
 from itfs.reference import cases
@@ -42,8 +44,36 @@ def test_bench_runs_one_rank_s_share_in_each_mode(device):
     assert verdicts(output) == [("1", "ok"), ("70", "ok")] * 3
 
 
+@pytest.mark.parametrize(
+    ("changes", "library"),
+    [
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "moe_mxfp4"),
+        ({"hidden_act": "relu2", "quantization_config": {"quant_algo": "NVFP4"}}, "moe_nvfp4"),
+        (
+            {
+                "swiglu_limits": [0, 1],
+                "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128},
+            },
+            "moe_uint4",
+        ),
+    ],
+)
+def test_a_4_bit_model_is_run_and_tuned_as_its_config_says(tmp_path, monkeypatch, device, changes, library):
+    monkeypatch.setattr(choices, "tuned", {})
+    config = json.loads((INPUTS / "config.json").read_bytes()) | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = ("--model", tmp_path, "--device", device)
+    with calls.recorded() as seen:
+        output = invoke("bench", *model, "--tokens", 3)
+    assert verdicts(output) == [("3", "ok")] and f"{library}:" in output
+    assert bool(seen[0][0].sizes.get("gate_limit")) == (library != "moe_nvfp4")
+    assert bool(seen[0][0].sizes.get("interleaved")) == (library == "moe_mxfp4")
+    invoke("tune", *model, "--max-tokens", 1, "-o", tmp_path / "tuned.json")
+    assert [f"moe_{key.weights}" for key in tuning_file.read(tmp_path / "tuned.json")] == [library]
+
+
 def test_bench_gives_one_token_an_expert_on_its_rank():
-    layer = Layer(4096, ranks=4096, topk=1, hidden=32, inter=32, activation="silu", quantizations=())
+    layer = Layer(4096, ranks=4096, topk=1, hidden=32, inter=32, gate=StatedGate(), quantizations=())
     (case,) = trials.layer_cases(layer, Quantization("bf16"), [1], torch.device("cpu"))
     assert package.asm_moe(**case).any()
 

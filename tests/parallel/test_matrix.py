@@ -17,14 +17,14 @@ def read(path):
         return list(csv.DictReader(file))
 
 
-def test_quick_passes_every_dispatch_in_three_modes(tmp_path):
+def test_quick_passes_every_dispatch_in_four_modes(tmp_path):
     path = tmp_path / "matrix.csv"
     assert matrix.run(path, quick=True)
     rows = read(path)
     passed = {(row["dispatch"], row["mode"]) for row in rows if row["success"] == "PASS"}
-    assert len(passed) == 4 * 3
+    assert len(passed) == 4 * 4
     masked = {(row["mode"], row["success"]) for row in rows if row["kernel"] == "masked_gemm"}
-    assert masked == {("bf16", "SKIP"), ("fp8_block", "PASS"), ("int8_smooth", "SKIP")}
+    assert masked == {("bf16", "SKIP"), ("fp8_block", "PASS"), ("int8_smooth", "SKIP"), ("nvfp4", "SKIP")}
     assert all(row["reason"] if row["success"] == "SKIP" else float(row["error"]) > 0 for row in rows)
     assert "0 FAIL" in matrix.table(path)
 

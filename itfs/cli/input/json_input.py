@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-MAX_DOCUMENT_BYTES = 4 << 20
-MAX_DOCUMENT_VALUES = 200_000
+MAX_DOCUMENT_BYTES = 32 << 20  # a quantiser may list every expert of every layer
+MAX_DOCUMENT_VALUES = 1_000_000
 MAX_RECORDS_BYTES = 64 << 20
 MAX_RECORD_CHARACTERS = 16 << 10
 MAX_DEPTH = 32
@@ -23,6 +23,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=
 # It takes in what comes before a token, which is many times faster than searching from each character.
 _TOKEN = re.compile(r'[^"\[\]{}]*(?:("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|([\[{])|([\]}]))')
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # joined files have a BOM inside; DOS tools end with Ctrl-Z
+_SMALLEST, _LARGEST = 1e-30, 1e30  # well inside float32
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -48,6 +49,10 @@ class Fields:
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
+    def mentions(self, key: str) -> bool:
+        """Also if its value is null."""
+        return key.lower() in self._values
+
     def get(self, key: str) -> Any:
         if key.lower() in self._conflicts:
             raise self.error(f"{key} is given twice, with different values", key)
@@ -67,6 +72,24 @@ class Fields:
         if None in values:
             raise self.refuse(key, f"a whole number from {low:,} to {high:,}")
         return values  # type: ignore[return-value]
+
+    def number(self, key: str) -> float:
+        values = self.numbers(key)
+        if len(set(values)) != 1:
+            raise self.refuse(key, "one number")
+        return values[0]
+
+    def numbers(self, key: str) -> list[float]:
+        """They are never negative, and a null in a list is 0."""
+        values = [0.0 if item is None else _real_number(item) for item in self._items(key)]
+        if None in values:
+            raise self.refuse(key, f"0, or a number from {_SMALLEST:g} to {_LARGEST:g}")
+        return values  # type: ignore[return-value]
+
+    def words(self, key: str) -> list[str]:
+        if not all(isinstance(item, str) for item in self._items(key)):
+            raise self.refuse(key, "a list of names")
+        return [item.strip() for item in self._items(key)]
 
     def flag(self, key: str, default: bool = False) -> bool:
         return _FLAGS[self.word(key, *_FLAGS)] if key in self else default
@@ -92,6 +115,10 @@ class Fields:
 
     def error(self, cause: str, key: str = "") -> InputError:
         return _error(self._path, self._text, self._offset_of((*self._parents, key.lower())), cause)
+
+    def _items(self, key: str) -> list[Any]:
+        given = self.get(key)
+        return given if isinstance(given, list) else [] if given is None else [given]
 
     def _offset_of(self, keys: tuple[str, ...]) -> int:
         """Where the innermost of these nested keys stands, or else the nearest one around it."""
@@ -180,6 +207,14 @@ def _whole_number(value: object, low: int, high: int) -> int | None:
         return int(number) if number is not None and low <= number <= high and number == int(number) else None
     except InvalidOperation:
         return None
+
+
+def _real_number(value: object) -> float | None:
+    try:
+        number = float(value) if isinstance(value, str) else -1
+    except ValueError:
+        return None
+    return number if number == 0 or _SMALLEST <= number <= _LARGEST else None
 
 
 def _skip_blanks(text: str, at: int) -> int:

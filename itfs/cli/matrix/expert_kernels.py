@@ -33,7 +33,9 @@ def with_mainloop(mainloop: Mainloop, **arguments: Any) -> Tensor:
 def masked_gemm(**arguments: Any) -> Tensor:
     """A SwiGLU layer as two masked grouped GEMMs, the way that a decode server builds it."""
     x, ids, w1, w2 = (arguments[name] for name in ("hidden_states", "topk_ids", "w1", "w2"))
-    dtype = w1.dtype if w1.dtype in checks.FP8S else torch.float8_e4m3fn
+    if w1.dtype not in checks.FP8S or arguments.get("w1_hints"):
+        raise ValueError("the grouped GEMMs take only fp8 weights in 128 x 128 blocks.")
+    dtype = w1.dtype
     x, x_scale = quantize(x, dtype, (1, 128)) if x.dtype in checks.HALVES else (x, arguments["a8_scale"])
     x_scale = x_scale.expand(-1, checks.ceil_div(x.shape[1], 128))  # if it has one scale a token
 
@@ -47,8 +49,7 @@ def masked_gemm(**arguments: Any) -> Tensor:
         return fp8_grouped_gemm(lhs, (w, scale), out, masked_m=masked_m)
 
     rows = x.view(torch.uint8)[order].view(x.dtype)
-    fc1_scale = arguments.get("fc1_scale", x_scale[:0])  # weights that have none are refused by their dtype
-    gate, up = gemm((rows, x_scale[order]), w1, fc1_scale).float().chunk(2, dim=-1)
+    gate, up = gemm((rows, x_scale[order]), w1, arguments["fc1_scale"]).float().chunk(2, dim=-1)
     y = gemm(quantize(torch.nn.functional.silu(gate) * up, dtype, (1, 128)), w2, arguments["fc2_scale"])
     weight = torch.where(chosen, arguments["topk_weight"], 0).sum(2).gather(1, order)
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)

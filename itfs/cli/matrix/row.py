@@ -9,7 +9,7 @@ from torch import Tensor
 
 from itfs import reference
 from itfs.cli.matrix.expert_kernels import Kernel
-from itfs.ops.moe.call import asm_moe
+from itfs.ops.moe.launch import run_moe
 from itfs.parallel.expert_parallel import ExpertParallel
 from itfs.reference import cases
 
@@ -63,7 +63,7 @@ def evaluate(row: Row, kernel: Kernel, sizes: Sizes, device_type: str) -> Outcom
         except (TypeError, ValueError) as refusal:
             refusals.append(str(refusal))
             # Keeps the ranks in step, and raises if the fault is the arguments' and not this kernel's.
-            return asm_moe(**arguments)
+            return run_moe(**arguments)
 
     moe._kernel = compute
     first = 0 if row.dispatch == "all_reduce" else dist.get_rank() * sizes.tokens

@@ -42,7 +42,10 @@ class Grid:
 
 FULL = Grid(Sizes(tokens=64, hidden=7168, inter=2048, experts=32), tuple(MODES), (4, 1), (None, 48))
 QUICK = Grid(
-    Sizes(tokens=12, hidden=256, inter=128, experts=7), ("bf16", "fp8_block", "int8_smooth"), (4,), (None, 8)
+    Sizes(tokens=12, hidden=256, inter=128, experts=7),
+    ("bf16", "fp8_block", "int8_smooth", "nvfp4"),
+    (4,),
+    (None, 8),
 )
 
 
