@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:12}{suite.about}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:19}{suite.about}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
@@ -29,11 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help="default: moe and gemm on a GPU, else cpu")
     add("-o", "--out", type=Path, default=Path("build/benchmark"), help="rows are added to its results.csv")
-    add("--vllm", type=Path, help="an unpacked vLLM 0.35 wheel; default: the installed package")
+    add("--vllm", type=Path, help="an unpacked wheel of vLLM; default: the installed package")
     add("--shapes", type=names, help="such as mixtral,7168x2048")
     add("--modes", type=names, help="such as bf16,fp8-block,masked")
     add("--tokens", type=names, help="such as 1,4096")
     add("--peers", type=names, help=f"none, or some of {', '.join(contenders.PEERS)}")
+    add("--ours", type=names, help="some of the suite's own contenders, such as itfs-compute_90")
     add("--peers-only", action="store_true", help="leave itfs out")
     add("--device", choices=("cpu", "cuda"))
     add("--timeout", type=float, default=30, help="seconds for one contender in one cell")
@@ -46,6 +47,7 @@ def _jobs(options: argparse.Namespace, machine: Machine) -> list[runner.Job]:
     jobs = []
     for name in options.suites or (["cpu"] if machine.device == "cpu" else ["moe", "gemm"]):
         suite = SUITES[name]
+        named = options.peers or suite.peers
         for cell in suite.cells:
             filters = (options.shapes, cell.shape), (options.modes, cell.mode), (options.tokens, cell.tokens)
             if any(wanted and str(value) not in wanted for wanted, value in filters):
@@ -54,9 +56,9 @@ def _jobs(options: argparse.Namespace, machine: Machine) -> list[runner.Job]:
                 peer.name
                 for peer in contenders.serving(cell, machine)
                 if suite.with_peers and peer.name in contenders.PEERS
-                if (peer.name in options.peers if options.peers else peer.by_default)
+                if (peer.name in named if named else peer.by_default)
             ]
-            ours = () if options.peers_only else suite.ours
+            ours = [] if options.peers_only else [own for own in suite.ours if own in (options.ours or [own])]
             jobs += [runner.Job(name, cell, contender) for contender in (*ours, *peers)]
     return jobs
 

@@ -1,7 +1,7 @@
 """What is measured: the cells, and the suites that group them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,46 @@ ODD_SHAPES = {
     "narrower": Shape(128, 8, 2816, 128),
     "wider": Shape(128, 8, 2816, 256),
 }
-SHAPES = MAIN_SHAPES | HELD_OUT_SHAPES | ODD_SHAPES
+# Of models that ship with four-bit weights. The last three are held out.
+FOUR_BIT_SHAPES = {
+    "gpt-oss-20b": Shape(32, 4, 2880, 2880),
+    "dsv4.1-flash-tp8": Shape(384, 6, 5120, 288),
+    "kimi-k3-tp8": Shape(896, 16, 3584, 384),
+    "qwen3.5-397b-tp8": Shape(512, 10, 4096, 128),
+}
+SHAPES = MAIN_SHAPES | HELD_OUT_SHAPES | ODD_SHAPES | FOUR_BIT_SHAPES
+
+
+@dataclass(frozen=True)
+class Gate:
+    """SiLU, with the numbers of itfs.Gate."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    soft_caps: tuple[float, float] | None = None
+    interleaved: bool = False  # the rows of gate and up alternate
+
+
+GPT_OSS_GATE = Gate(limit=7.0, alpha=1.702, up_offset=1.0, interleaved=True)
+_GATES = {
+    "gpt-oss-120b": GPT_OSS_GATE,
+    "gpt-oss-20b": GPT_OSS_GATE,
+    "dsv4.1-flash-tp8": Gate(limit=10.0),
+    "kimi-k3-tp8": Gate(soft_caps=(4.0, 25.0)),
+}
 
 MAIN_MODES = ("bf16", "fp8-channel", "fp8-block")
 MORE_MODES = ("int8", "int8-smooth", "a16", "int4")  # a16 has FP8 weights by channel
+# The format of each, and the columns that share a scale. These keep 16-bit activations.
+FOUR_BIT_MODES = {
+    "mxfp4": ("mxfp4", 32),
+    "nvfp4": ("nvfp4", 16),
+    "int4-g32": ("uint4", 32),
+    "int4-g128": ("uint4", 128),
+}
+GROUPED_MODES = FOUR_BIT_MODES | {"mxfp8": ("mxfp8", 32)}
+MODES_WITH_16_BIT_INPUT = ("bf16", "a16", *GROUPED_MODES)
 TOKENS = (1, 8, 64, 512, 4096)
 SCALE_BLOCK = 128
 
@@ -54,9 +90,20 @@ class MoeCell:
         return SHAPES[self.shape]
 
     @property
+    def gate(self) -> Gate:
+        """The model's own with its checkpoint's format. The peers of the other modes have only SiLU."""
+        return _GATES.get(self.shape, Gate()) if self.mode in FOUR_BIT_MODES else Gate()
+
+    @property
+    def has_biases(self) -> bool:
+        return self.gate == GPT_OSS_GATE
+
+    @property
     def error_bound(self) -> float:
         """For the worst row's relative L2 error."""
-        return 0.01 if self.mode in ("bf16", "a16") else 0.05 if self.mode.startswith("int8") else 0.08
+        return (
+            0.01 if self.mode in MODES_WITH_16_BIT_INPUT else 0.05 if self.mode.startswith("int8") else 0.08
+        )
 
     @property
     def variant(self) -> str:
@@ -110,12 +157,27 @@ def _held_out_cells() -> list[MoeCell]:
     ]
 
 
+def _four_bit_cells() -> list[MoeCell]:
+    return [
+        *moe_cells(["gpt-oss-120b", "gpt-oss-20b"], ["mxfp4"]),
+        *moe_cells(["kimi-k2-tp8"], ["int4-g32"]),
+        *moe_cells(["qwen3-30b"], ["int4-g128", "nvfp4"]),
+    ]
+
+
+def _held_out_four_bit_cells() -> list[MoeCell]:
+    layers = {"dsv4.1-flash-tp8": "mxfp4", "kimi-k3-tp8": "mxfp4", "qwen3.5-397b-tp8": "nvfp4"}
+    return [MoeCell(*layer, tokens, "skewed") for layer in layers.items() for tokens in (3, 48, 700, 3000)]
+
+
 @dataclass(frozen=True)
 class Suite:
     about: str
     cells: Sequence[Cell]
     ours: tuple[str, ...] = ("itfs",)
     with_peers: bool = False
+    peers: tuple[str, ...] = ()  # empty: all that run by default
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 MOE_CELLS = moe_cells(MAIN_SHAPES, MAIN_MODES)
@@ -126,6 +188,27 @@ SUITES = {
     "moe": Suite("the MoE layer beside its peers", MOE_CELLS, with_peers=True),
     "gemm": Suite("the FP8 GEMMs beside their peers", GEMM_CELLS, with_peers=True),
     "held-out": Suite("other shapes, odd token counts, skewed routing", _held_out_cells(), with_peers=True),
+    "four-bit": Suite("four-bit weights with 16-bit activations", _four_bit_cells(), with_peers=True),
+    "four-bit-held-out": Suite(
+        "other four-bit layers, odd token counts, skewed routing", _held_out_four_bit_cells(), with_peers=True
+    ),
+    "a16": Suite("FP8 weights with 16-bit activations", moe_cells(["qwen3-30b"], ["a16"]), with_peers=True),
+    "mxfp8": Suite("MXFP8 against FP8 by channel with a16", moe_cells(_TWO_SHAPES, ("a16", "mxfp8"))),
+    "portable": Suite(
+        "the other NVIDIA GPUs' kernels, beside Triton without wgmma",
+        moe_cells(MAIN_SHAPES, _TWO_MODES),
+        ("itfs-compute_90", "itfs-compute_80", "itfs-compute_90-99kb", "itfs-compute_80-99kb"),
+        with_peers=True,
+        peers=("vllm", "vllm-tuned", "vllm-sweep"),
+        environment={"DISABLE_MMA_V3": "1"},  # Triton has it in the key of its cache
+    ),
+    "portable-four-bit": Suite(
+        "the other NVIDIA GPUs' kernels on four-bit weights, beside Marlin",
+        _four_bit_cells(),
+        ("itfs-compute_90", "itfs-compute_80"),
+        with_peers=True,
+        peers=("marlin",),
+    ),
     "cpu": Suite(
         "a small layer beside a torch loop over experts",
         moe_cells(["granite"], ["bf16"], (1, 8, 64, 512)),

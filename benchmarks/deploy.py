@@ -86,13 +86,14 @@ def first_call(
 ) -> tuple[float, float]:
     """In a new process: the seconds that imports take, and those of the call."""
     import itfs
-    from benchmarks import contenders, data, timing
+    from benchmarks import contenders, timing
+    from benchmarks.data import cases
 
     os.environ.update({variable: str(cache / variable) for variable in _CACHE_VARIABLES})
     os.environ.update(ITFS_BUNDLE="", ITFS_NO_JIT="1" if bundle else "0")
     if machine.vllm:
         contenders.vllm_parts.use_folder(machine.vllm)
-    case = data.Cases(machine.device, False).of(cell)
+    case = cases.Cases(machine.device, False).of(cell)
     timing.synchronize(case.device)
     start = time.perf_counter()
     run = next(each for each in contenders.serving(cell, machine) if each.name == name).prepare(case)
@@ -102,7 +103,7 @@ def first_call(
     result = run(0)
     timing.synchronize(case.device)
     finished = time.perf_counter()
-    if not data.worst_row_error(result, case.expected) < 2 * cell.error_bound:
+    if not cases.worst_row_error(result, case.expected) < 2 * cell.error_bound:
         raise ValueError("the result is wrong")
     return imported - start, finished - imported
 

@@ -10,10 +10,10 @@ import torch
 
 import itfs
 from benchmarks import timing
-from benchmarks.cells import Cell
-from benchmarks.contenders import serving, vllm_parts
-from benchmarks.contenders.base import Machine, Run
-from benchmarks.data import Case, Cases, MoeCase, worst_row_error
+from benchmarks.cells import MODES_WITH_16_BIT_INPUT, Cell
+from benchmarks.contenders import ours, serving, vllm_parts
+from benchmarks.contenders.base import Contender, Machine, Run
+from benchmarks.data.cases import Case, Cases, MoeCase, worst_row_error
 from benchmarks.results import Row
 
 # The best rates that any kernel was seen to reach on an H100 80GB HBM3, for each microsecond.
@@ -22,7 +22,7 @@ WARMING_CALLS, HOST_CALLS = 10, 50
 
 
 def h100_floor_us(case: Case) -> float:
-    flops = _H100_BF16_FLOPS if case.cell.mode in ("bf16", "a16") else _H100_FP8_FLOPS
+    flops = _H100_BF16_FLOPS if case.cell.mode in MODES_WITH_16_BIT_INPUT else _H100_FP8_FLOPS
     return max(case.bytes / _H100_BYTES, case.flops / flops)
 
 
@@ -33,8 +33,8 @@ def _cases(machine: Machine, rotate: bool) -> Cases:
     return Cases(machine.device, rotate)
 
 
-def _prepare(machine: Machine, case: Case, name: str) -> Run:
-    return next(c for c in serving(case.cell, machine) if c.name == name).prepare(case)
+def _contender(machine: Machine, cell: Cell, name: str) -> Contender:
+    return next(contender for contender in serving(cell, machine) if contender.name == name)
 
 
 def use_cache_folder(folder: str) -> None:
@@ -44,8 +44,9 @@ def use_cache_folder(folder: str) -> None:
 
 def compile_only(machine: Machine, cell: Cell, name: str) -> None:
     """One call, which leaves the kernels in the contender's disk cache."""
-    case = _cases(machine, False).of(cell)
-    _prepare(machine, case, name)(0)
+    case, contender = _cases(machine, False).of(cell), _contender(machine, cell, name)
+    with contender.context():
+        contender.prepare(case)(0)
     timing.synchronize(case.device)
 
 
@@ -56,7 +57,9 @@ def measure(machine: Machine, cell: Cell, row: Row) -> Row:
     if machine.name == "NVIDIA H100 80GB HBM3":
         row.floor_us = h100_floor_us(case)
     try:
-        _fill(machine, case, row)
+        contender = _contender(machine, cell, row.contender)
+        with contender.context():
+            _fill(machine, case, contender, row)
     except Exception as error:
         if not math.isnan(row.first_s) and math.isnan(row.us):
             raise  # a capture that failed half-way leaves torch's state in doubt
@@ -67,11 +70,11 @@ def measure(machine: Machine, cell: Cell, row: Row) -> Row:
     return row
 
 
-def _fill(machine: Machine, case: Case, row: Row) -> None:
+def _fill(machine: Machine, case: Case, contender: Contender, row: Row) -> None:
     on_gpu = machine.device == "cuda"
     timing.synchronize(case.device)
     start = time.perf_counter()
-    run = _prepare(machine, case, row.contender)
+    run = contender.prepare(case)
     timing.synchronize(case.device)
     row.prepare_s = time.perf_counter() - start
 
@@ -101,7 +104,8 @@ def _fill(machine: Machine, case: Case, row: Row) -> None:
 def _scratch_bytes(case: MoeCase, run: Run) -> int:
     """On a GPU, all that a call allocates but its result: a copy of the weights would show."""
     if case.device.type != "cuda":
-        return int(itfs.moe_workspace_size(*case.arguments()))
+        positional, keywords = ours.moe_arguments(case, 0)
+        return int(itfs.moe_workspace_size(*positional, **keywords))
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     result_bytes = run(0).nbytes

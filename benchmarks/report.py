@@ -134,6 +134,40 @@ def _against_cell(cells: list[Match], **base: Any) -> list[tuple[Row, Row]]:
     return [(row, ours.get(cell, _void(row))) for row, cell in bases if cell != row.cell]
 
 
+def _mxfp8(cells: list[Match]) -> Section:
+    return _ratios(_against_cell(cells, mode="a16"), ("MXFP8", "FP8 by channel with a16"))
+
+
+def _portable(cells: list[Match]) -> Section:
+    """The speed-up of each of our forced paths over each cell's best peer."""
+    names, tokens = SUITES[cells[0].ours.suite].ours, sorted({match.ours.tokens for match in cells})
+
+    def summarise(name: str) -> list[object]:
+        speedups = [(match.best.us / match[name].us, match.ours) for match in cells]
+        known = [pair for pair in speedups if not math.isnan(pair[0])]
+        means = (mean(speedup for speedup, row in known if row.tokens == count) for count in tokens)
+        worst, row = min(known, key=lambda pair: pair[0], default=speedups[0])
+        overall = mean(speedup for speedup, _ in known)
+        worst_cell = f"{worst:.2f} ({label(row)})" if known else ""
+        return [name, f"{len(known)} of {len(cells)}", *map(_show, (*means, overall)), worst_cell]
+
+    def detail(match: Match) -> list[object]:
+        times = (_show(row.us, ".1f") for row in (*map(match.__getitem__, names), match.best))
+        speedups = (_show(match.best.us / match[name].us) for name in names)
+        return [*match.ours.cell, *times, match.best.contender, *speedups]
+
+    summary = (
+        "Speed-up over the best peer",
+        "Compared",
+        *(f"M = {count}" for count in tokens),
+        "All",
+        "Worst",
+    )
+    details = [*_CELL, *(f"{name}, us" for name in names), "Best peer, us", "Which"]
+    details += (f"Speed-up of {name}" for name in names)
+    return Section([Table(summary, map(summarise, names)).markdown()], Table(details, map(detail, cells)))
+
+
 def _modes(cells: list[Match]) -> Section:
     return _ratios(_against_cell(cells, mode="fp8-channel"), ("This mode", "FP8 by channel"))
 
@@ -227,6 +261,9 @@ def _faults(rows: list[Row]) -> list[str]:
 
 
 _SECTIONS = {
+    "mxfp8": _mxfp8,
+    "portable": _portable,
+    "portable-four-bit": _portable,
     "modes": _modes,
     "awkward": _awkward,
     "invariant": _invariant,

@@ -5,22 +5,26 @@ import contextlib
 import os
 import random
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 
 from benchmarks import measure
-from benchmarks.cells import Cell
+from benchmarks.cells import GROUPED_MODES, SUITES, Cell
 from benchmarks.contenders.base import Machine
 from benchmarks.results import Row
 from benchmarks.worker import Worker, WorkerError
 
 _MOST_COMPILERS = 16
-_COMPILE_SECONDS = 90
+_MOST_FOUR_BIT_COMPILERS = 8  # each holds the weights in two orders, and more while it reorders them
+_COMPILE_SECONDS = 240
 _AITER_COMPILE_SECONDS = 3600  # it builds whole modules, and a build that is killed leaves its lock behind
 _MOST_CRASHES = 3  # of one contender in one suite; a broken one must not use up the run
-_COMPILED_ON_FIRST_USE = ("deepgemm", "vllm-sweep", "vllm-tuned", "vllm")  # the slowest first
+# The slowest first.
+_COMPILED_ON_FIRST_USE = (
+    *("deepgemm", "triton-kernels", "humming", "humming-grouped", "vllm-sweep", "vllm-tuned", "vllm"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,20 @@ class Job:
 
 def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
     """A failure here is ignored: it happens again when the job is timed, and is reported then."""
+    for environment, alike in groupby(jobs, key=lambda job: SUITES[job.suite].environment):
+        _compile(machine, list(alike), environment)
+
+
+def _compile(machine: Machine, jobs: Sequence[Job], environment: Mapping[str, str]) -> None:
+    # The driver compiles our PTX once for each mode, and keeps the result on disk.
+    as_ptx = {(j.contender, j.cell.mode): j for j in reversed(jobs) if j.contender.startswith("itfs-compute")}
+    queue = collections.deque(job for job in as_ptx.values() if not job.contender.endswith("99kb"))
     # Neighbouring cells often share a kernel, and at the same moment both would compile it.
     shuffled = random.Random(0).sample(jobs, len(jobs))
-    queue = collections.deque(j for name in _COMPILED_ON_FIRST_USE for j in shuffled if j.contender == name)
+    queue.extend(j for name in _COMPILED_ON_FIRST_USE for j in shuffled if j.contender == name)
 
     def drain(queue: collections.deque[Job], seconds: float) -> None:
-        with contextlib.closing(Worker(seconds)) as worker, contextlib.suppress(IndexError):
+        with contextlib.closing(Worker(seconds, environment)) as worker, contextlib.suppress(IndexError):
             failures = 0
             while failures < _MOST_CRASHES:
                 job = queue.popleft()
@@ -46,8 +58,10 @@ def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
                 except WorkerError:
                     failures += 1
 
-    with ThreadPoolExecutor(_MOST_COMPILERS) as threads:
-        for _ in range(min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))):
+    is_grouped = any(job.cell.mode in GROUPED_MODES for job in queue)
+    compilers = _MOST_FOUR_BIT_COMPILERS if is_grouped else _MOST_COMPILERS
+    with ThreadPoolExecutor(compilers) as threads:
+        for _ in range(min(compilers, len(os.sched_getaffinity(0)))):
             threads.submit(drain, queue, _COMPILE_SECONDS)
     # One at a time, since each of its builds takes every core.
     drain(collections.deque(job for job in jobs if job.contender == "aiter"), _AITER_COMPILE_SECONDS)
@@ -55,8 +69,8 @@ def compile_peers(machine: Machine, jobs: Sequence[Job]) -> None:
 
 def time_jobs(machine: Machine, jobs: Sequence[Job], timeout_seconds: float) -> Iterator[Row]:
     # Each suite has a process of its own, because tuned choices last as long as their process.
-    for _, suite_jobs in groupby(jobs, key=lambda job: job.suite):
-        with contextlib.closing(Worker(timeout_seconds)) as worker:
+    for suite, suite_jobs in groupby(jobs, key=lambda job: job.suite):
+        with contextlib.closing(Worker(timeout_seconds, SUITES[suite].environment)) as worker:
             yield from _time_suite(machine, list(suite_jobs), worker)
 
 

@@ -1,8 +1,9 @@
 """A child process to run things in: a GPU fault ruins its process, and a bad kernel can hang it."""
 
 import multiprocessing
+import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -13,7 +14,8 @@ class WorkerError(Exception):
     """The child raised, died or hung. It is gone; the next call starts another."""
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
     while True:
         function, args = connection.recv()
         try:
@@ -23,8 +25,8 @@ def _serve(connection: Connection) -> None:
 
 
 class Worker:
-    def __init__(self, timeout_seconds: float) -> None:
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, timeout_seconds: float, environment: Mapping[str, str] | None = None) -> None:
+        self._timeout_seconds, self._environment = timeout_seconds, dict(environment or {})
         self._process: Any = None
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
@@ -46,7 +48,7 @@ class Worker:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.measure"])
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._environment), daemon=True)
         self._process.start()
         theirs.close()
 

@@ -1,17 +1,34 @@
 """Everything that can be timed, by name."""
 
 from benchmarks.cells import Cell, MoeCell
-from benchmarks.contenders import aiter, cublas, deepgemm, ours, plain_torch, vllm_cutlass, vllm_triton
+from benchmarks.contenders import (
+    aiter,
+    cublas,
+    deepgemm,
+    humming,
+    marlin,
+    other_gpus,
+    ours,
+    plain_torch,
+    triton_kernels,
+    vllm_cutlass,
+    vllm_triton,
+)
 from benchmarks.contenders.base import Contender, Machine
 
-_MOE = (*ours.MOE, *vllm_triton.MOE, *deepgemm.MOE, *vllm_cutlass.MOE, *plain_torch.MOE, *aiter.MOE)
+_MOE = (
+    *(*ours.MOE, *other_gpus.MOE, *vllm_triton.MOE, *deepgemm.MOE, *vllm_cutlass.MOE, *plain_torch.MOE),
+    *(*humming.MOE, *marlin.MOE, *triton_kernels.MOE, *aiter.MOE),
+)
 _GEMM = (*ours.GEMM, *deepgemm.GEMM, *vllm_cutlass.GEMM, *cublas.GEMM)
 PEERS = sorted({contender.name for contender in (*_MOE, *_GEMM) if not contender.name.startswith("itfs")})
 
 
 def serving(cell: Cell, machine: Machine) -> list[Contender]:
-    """Those that have the cell's mode and can run here; ours come first."""
+    """Those that take the cell and can run here; ours come first."""
     contenders = _MOE if isinstance(cell, MoeCell) else _GEMM
     return [
-        c for c in contenders if (not c.modes or cell.mode in c.modes) and machine.has.issuperset(c.needs)
+        c
+        for c in contenders
+        if (not c.modes or cell.mode in c.modes) and c.takes(cell) and machine.has.issuperset(c.needs)
     ]

@@ -4,7 +4,7 @@ import importlib
 
 from benchmarks.cells import MAIN_MODES
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import MoeCase
+from benchmarks.data.cases import MoeCase
 
 _QUANT_TYPES = {"bf16": "No", "fp8-channel": "per_Token", "fp8-block": "per_128x128"}
 

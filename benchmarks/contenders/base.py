@@ -1,7 +1,9 @@
 """What a contender is, and what it may ask of the machine."""
 
+import copy
 import importlib.util
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,13 @@ class Contender:
     modes: tuple[str, ...] = ()  # empty: all
     needs: tuple[str, ...] = ()
     by_default: bool = True
+    takes: Callable[[Any], bool] = lambda cell: True  # of the cells in its modes
+    context: Callable[[], AbstractContextManager] = nullcontext  # surrounds `prepare` and every run
+
+
+def copies_of(prepared: Any, count: int) -> list[Any]:
+    """Of weights that a peer has put in an order of its own."""
+    return [prepared, *(copy.deepcopy(prepared) for _ in range(count - 1))]
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ def inspect_machine(device: str | None, vllm_folder: Path | None) -> Machine:
         "nvidia": is_nvidia,
         "hopper": is_nvidia and torch.cuda.get_device_capability()[0] == 9,
         "vllm": is_nvidia and vllm is not None,
+        "humming": is_nvidia and importlib.util.find_spec("humming") is not None,
         "aiter": not is_nvidia and importlib.util.find_spec("aiter") is not None,
     }
     return Machine("cuda", torch.cuda.get_device_name(), frozenset(k for k, v in found.items() if v), vllm)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import GemmCase, column_major
+from benchmarks.data.cases import GemmCase, column_major
 
 
 def _one_scale(case: GemmCase, fast_accumulation: bool) -> Run:

@@ -7,12 +7,12 @@ import torch
 from benchmarks.cells import SCALE_BLOCK
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import GemmCase, MoeCase, column_major
+from benchmarks.data.cases import GemmCase, MoeCase, column_major
 
 
 def _moe(case: MoeCase) -> Run:
     """The steps of vLLM's DeepGemmExperts."""
-    deep_gemm, steps = vllm_parts.deep_gemm(), vllm_parts.deep_gemm_steps()
+    deep_gemm, steps = vllm_parts.third_party("deep_gemm"), vllm_parts.deep_gemm_steps()
     deep_gemm.set_pdl(False)
     deep_gemm.set_mk_alignment_for_contiguous_layout(128)
     grouped = partial(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, use_psum_layout=True)
@@ -35,7 +35,7 @@ def _moe(case: MoeCase) -> Run:
 
 
 def _gemm(case: GemmCase, dependent_launch: bool) -> Run:
-    deep_gemm, cell, out = vllm_parts.deep_gemm(), case.cell, case.new_output()
+    deep_gemm, cell, out = vllm_parts.third_party("deep_gemm"), case.cell, case.new_output()
     deep_gemm.set_pdl(dependent_launch)
     a_scale, b_scale = case.a_scale, case.b_scale
     if cell.mode == "low-latency":  # it has only block scales

@@ -4,13 +4,40 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 import itfs
+from benchmarks.cells import GROUPED_MODES
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import GemmCase, MoeCase, column_major
+from benchmarks.data.cases import GemmCase, MoeCase, column_major
+from benchmarks.data.operands import Operand
+
+
+def moe_arguments(case: MoeCase, copy: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """asm_moe's, for one copy of the weights."""
+    weights, gate, routing = case.weights, case.cell.gate, (case.topk_weight, case.topk_ids)
+    w1, w2 = weights.copies[copy]
+    if case.cell.mode not in GROUPED_MODES:
+        scales = (weights.w1.scale, weights.w2.scale, weights.smooth1, weights.smooth2)
+        return (case.x, w1, w2, *routing, *scales, case.cell.mode == "a16"), {}
+
+    def stack(values: Tensor, operand: Operand, interleaved: bool) -> Any:
+        assert operand.scale is not None
+        scale = operand.scale.clone()  # these are large enough to need rotating too
+        return itfs.Weights(
+            values, scale, format=operand.format, global_scale=operand.global_scale, interleaved=interleaved
+        )
+
+    activation = itfs.Gate(
+        limit=gate.limit, alpha=gate.alpha, up_offset=gate.up_offset, soft_caps=gate.soft_caps
+    )
+    arguments = case.x, stack(w1, weights.w1, gate.interleaved), stack(w2, weights.w2, False), *routing
+    return arguments, {"activation": activation, "w1_bias": weights.w1.bias, "w2_bias": weights.w2.bias}
 
 
 def moe(case: MoeCase, **options: Any) -> Run:
-    asm_moe, arguments = itfs.asm_moe, [case.arguments(copy) for copy in range(case.copies)]
+    asm_moe, copies = itfs.asm_moe, [moe_arguments(case, copy) for copy in range(case.copies)]
+    arguments, options = [positional for positional, _ in copies], copies[0][1] | options
     return lambda copy: asm_moe(*arguments[copy], **options)
 
 

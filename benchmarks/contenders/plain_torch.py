@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import linear, silu
 
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import MoeCase
+from benchmarks.data.cases import MoeCase
 
 
 def _grouped(case: MoeCase) -> Run:

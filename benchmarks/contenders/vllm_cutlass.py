@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import GemmCase, MoeCase, column_major
+from benchmarks.data.cases import GemmCase, MoeCase, column_major
 
 
 def _moe(case: MoeCase) -> Run:

@@ -1,4 +1,4 @@
-"""vLLM 0.35's kernels, loaded file by file.
+"""vLLM's kernels, loaded file by file: those of 0.35, and for weight-only cells those of 0.36.
 
 Importing vLLM takes dozens of packages and one exact torch. Its kernels need neither, so the few
 source files that hold them are run with a stand-in for the rest of vLLM.
@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.cells import SCALE_BLOCK
+from benchmarks.cells import GPT_OSS_GATE, SCALE_BLOCK, Gate
 
 FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
@@ -42,9 +42,10 @@ def ops() -> SimpleNamespace:
 
 
 @functools.cache
-def deep_gemm() -> Any:
+def third_party(module: str) -> Any:
+    """From the packages that vLLM has copies of."""
     sys.path.insert(0, str(_folder / "third_party"))
-    return importlib.import_module("deep_gemm")
+    return importlib.import_module(module)
 
 
 def _load(path: Path, **provided: Any) -> ModuleType:
@@ -124,6 +125,38 @@ def deep_gemm_steps() -> SimpleNamespace:
     )
 
 
+@functools.cache
+def scalar_types() -> Any:
+    return _load(_folder / "scalar_type.py").scalar_types
+
+
+@functools.cache
+def weighted_sum() -> Any:
+    platform = SimpleNamespace(is_cuda=lambda: True, get_device_capability=torch.cuda.get_device_capability)
+    return _load(moe_folder() / "moe_fused_mul_sum.py", current_platform=platform).moe_fused_mul_sum
+
+
+def sorted_blocks(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The token-slot pairs by expert, in padded blocks; each block's expert; and the length in use."""
+    most = ids.numel() + min(ids.numel(), experts) * (block - 1)
+    order = ids.new_empty(most), ids.new_empty(-(-most // block)), ids.new_empty(1)
+    ops().moe.moe_align_block_size(ids, experts, block, *order, None)
+    return order
+
+
+def gated(gate_up: Tensor, gate: Gate) -> Tensor:
+    h, core = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2), ops().core
+    if gate == GPT_OSS_GATE:
+        core.swigluoai_and_mul(h, gate_up, gate.alpha, gate.limit)
+    elif gate.soft_caps:
+        core.situ_and_mul(h, gate_up, *gate.soft_caps)
+    elif gate.limit:
+        core.silu_and_mul_with_clamp(h, gate_up, gate.limit)
+    else:
+        core.silu_and_mul(h, gate_up)
+    return h
+
+
 def quantise(x: Tensor, mode: str) -> tuple[Tensor, Any]:
     """Returns the values and their scales, which are None in bf16."""
     if mode == "bf16":
@@ -148,6 +181,4 @@ def activate(gate_up: Tensor, mode: str) -> tuple[Tensor, Any]:
         scale = gate_up.new_empty(rows, inter // SCALE_BLOCK, dtype=torch.float32)
         ops().core.silu_and_mul_per_block_quant(values, gate_up, scale, SCALE_BLOCK, None, False)
         return values, scale
-    h = gate_up.new_empty(rows, inter)
-    ops().core.silu_and_mul(h, gate_up)
-    return quantise(h, mode)
+    return quantise(gated(gate_up, Gate()), mode)

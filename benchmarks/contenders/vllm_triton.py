@@ -13,7 +13,7 @@ import torch
 from benchmarks.cells import MAIN_MODES, SCALE_BLOCK, MoeCell
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data import MoeCase
+from benchmarks.data.cases import MoeCase
 from benchmarks.timing import graph_us
 
 Tiles = dict[str, int]

@@ -1,16 +1,18 @@
 """The benchmark's own parts: a wrong reference or a wrong mean would make its figures false."""
 
 import contextlib
+import ctypes
 import math
 import os
+import subprocess
 import time
 
 import pytest
 
 from benchmarks import cells, measure, publish, report, results, runner
-from benchmarks.contenders import ours
-from benchmarks.contenders.base import Machine
-from benchmarks.data import Cases, worst_row_error
+from benchmarks.contenders import other_gpus, ours
+from benchmarks.contenders.base import Contender, Machine
+from benchmarks.data.cases import Cases, worst_row_error
 from benchmarks.results import Row
 from benchmarks.worker import Worker, WorkerError
 
@@ -36,12 +38,12 @@ def test_the_reference_agrees_with_the_gemms(mode, groups):
 
 @pytest.mark.parametrize(("last_row", "status"), [(1, "ok"), (0, "wrong"), (math.nan, "wrong")])
 def test_one_bad_row_fails_the_check(monkeypatch, last_row, status):
-    def prepare(machine, case, name):
+    def prepare(case):
         result = case.expected.clone()
         result[-1] *= last_row
         return lambda copy: result
 
-    monkeypatch.setattr(measure, "_prepare", prepare)
+    monkeypatch.setattr(measure, "_contender", lambda *_: Contender("peer", prepare))
     monkeypatch.setattr(measure, "_cases", lambda machine, rotate: Cases("cpu", rotate=False))
     row = Row("moe", "tiny", "bf16", 300, "", "peer", "CPU")
     machine = Machine("cpu", "CPU", frozenset(), None)
@@ -95,7 +97,9 @@ def test_publishing_rewrites_only_the_figures_of_the_suites_that_ran(tmp_path):
 def test_aiter_compiles_before_it_is_timed_and_with_far_more_time(monkeypatch):
     seconds = {}
     monkeypatch.setattr(Worker, "call", lambda self, *args: seconds.update({args[-1]: self._timeout_seconds}))
-    runner.compile_peers(None, [runner.Job("moe", None, name) for name in ("itfs", "vllm", "aiter")])
+    runner.compile_peers(
+        None, [runner.Job("moe", cells.MOE_CELLS[0], name) for name in ("itfs", "vllm", "aiter")]
+    )
     assert seconds.keys() == {"vllm", "aiter"} and seconds["aiter"] > 10 * seconds["vllm"]
 
 
@@ -106,3 +110,42 @@ def test_a_worker_that_dies_or_hangs_is_replaced():
         assert worker.call(abs, -2) == 2
     with pytest.raises(WorkerError, match="no answer"):
         Worker(timeout_seconds=0.1).call(time.sleep, 60)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [
+        *(("qwen3-30b", mode) for mode in cells.GROUPED_MODES),
+        *((shape, "mxfp4") for shape in ("gpt-oss-20b", "dsv4.1-flash-tp8", "kimi-k3-tp8")),
+    ],
+)
+def test_the_reference_agrees_with_asm_moe_on_grouped_weights_and_each_gate(monkeypatch, shape, mode):
+    monkeypatch.setitem(cells.SHAPES, shape, cells.SHAPES["tiny"])
+    case = Cases("cpu", rotate=False).of(cells.MoeCell(shape, mode, 9, "skewed"))
+    assert 0.7 < case.weights.w1.exact(0).std() * 256**0.5 < 1.4
+    case.x *= 8  # so that the gates' limits are reached
+    assert worst_row_error(ours.moe(case)(0), case.expected) < 0.01
+
+
+def test_each_forced_path_is_compared_with_the_best_peer():
+    figures = {"itfs-compute_90": 10, "itfs-compute_80": 40, "vllm": 30, "vllm-sweep": 20}
+    text = report.markdown(
+        [Row("portable", "mixtral", "bf16", 1, "", name, "GPU", "ok", us) for name, us in figures.items()]
+    )
+    assert "| itfs-compute_90 | 1 of 1 | 2.00 | 2.00 | 2.00 (mixtral, bf16, 1) |" in text
+    assert "| itfs-compute_80 | 1 of 1 | 0.50 |" in text and "| itfs-compute_90-99kb | 0 of 1 |" in text
+
+
+def test_a_suite_s_environment_reaches_its_worker_alone():
+    with contextlib.closing(Worker(120, cells.SUITES["portable"].environment)) as worker:
+        assert worker.call(os.getenv, "DISABLE_MMA_V3") == "1" != os.getenv("DISABLE_MMA_V3")
+
+
+def test_the_driver_with_99_kb_changes_only_the_shared_memory(tmp_path):
+    real = tmp_path / "libreal.so"
+    source = "int cuInit() { return 7; } int cuDeviceGetAttribute(int* v, int a, int d) { *v = a; return d; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", real], input=source, text=True, check=True)
+    driver, value = ctypes.CDLL(other_gpus.driver_with_99_kb(str(real))), ctypes.c_int()
+    assert driver.cuInit() == 7
+    for attribute, want in ((16, 16), (81, 100 << 10), (97, 99 << 10)):
+        assert (driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, 3), value.value) == (3, want)

@@ -1,18 +1,17 @@
 """A cell's Gaussian inputs, the work they imply, and the float64 result."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.cells import SCALE_BLOCK, Cell, GemmCell, MoeCell, Shape
+from benchmarks.cells import GROUPED_MODES, SCALE_BLOCK, Cell, Gate, GemmCell, MoeCell
+from benchmarks.data.operands import Operand, gaussian, grouped_gaussian
 
 # Four times an H100's L2 cache, or twice the 256 MiB last-level cache of an MI300X or MI355X.
 BYTES_BETWEEN_USES = 540e6 if torch.version.hip else 200e6
-_SLAB_ELEMENTS = 1 << 28  # bounds the temporaries while weights are made
 
 
 def copies_needed(bytes_read: float) -> int:
@@ -28,73 +27,33 @@ def worst_row_error(got: Tensor, want: Tensor) -> float:
     return ((got.reshape(want.shape) - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
 
 
-@dataclass(frozen=True)
-class Operand:
-    """A stack of matrices, with one scale for each `block` of rows and columns."""
-
-    values: Tensor
-    scale: Tensor | None = None
-    block: tuple[int, int] = (1, 1)
-
-    @property
-    def matrix_bytes(self) -> int:
-        return self.values[0].nbytes + (0 if self.scale is None else self.scale[0].nbytes)
-
-    def exact(self, index: int) -> Tensor:
-        values = self.values[index]
-        if values.dtype == torch.int32:
-            values = ((values[..., None] << 28 - _nibble_shifts(values.device)) >> 28).flatten(1)
-        if self.scale is None:
-            return values.double()
-        rows, columns = values.shape
-        scale = self.scale[index].repeat_interleave(self.block[0], 0)[:rows]
-        return values.double() * scale.repeat_interleave(self.block[1], 1)[:, :columns]
-
-
-def _nibble_shifts(device: torch.device) -> Tensor:
-    return torch.arange(0, 32, 4, dtype=torch.int32, device=device)
-
-
-def _fp8_of(device: torch.device) -> torch.dtype:
-    is_amd = device.type == "cuda" and torch.version.hip is not None
-    is_gfx942 = is_amd and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
-    return torch.float8_e4m3fnuz if is_gfx942 else torch.float8_e4m3fn
-
-
-def gaussian(
-    kind: str, shape: tuple[int, int, int], block: tuple[int, int], deviation: float, device: torch.device
-) -> Operand:
-    """Draws the stored values and their scales directly, which is much cheaper than quantising."""
-    count, rows, columns = shape
-    if kind == "bf16":
-        return Operand(torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=deviation))
-    dtype = {"int8": torch.int8, "int4": torch.int32}.get(kind) or _fp8_of(device)
-    largest = {"int8": 127.0, "int4": 7.0}.get(kind) or torch.finfo(dtype).max
-    spread = largest / 4  # as in a real row, whose largest element is about four deviations
-    values = torch.empty(count, rows, columns // 8 if kind == "int4" else columns, dtype=dtype, device=device)
-    for slab in values.split(max(1, _SLAB_ELEMENTS // (rows * columns))):
-        draw = torch.empty(len(slab), rows, columns, dtype=torch.bfloat16, device=device).normal_(std=spread)
-        draw.clamp_(-largest, largest)
-        if kind != "fp8":
-            draw.round_()
-        if kind == "int4":
-            nibbles = draw.to(torch.int8) & 15
-            draw = (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view(torch.int32)
-        slab.copy_(draw)
-    scale = torch.empty(count, math.ceil(rows / block[0]), math.ceil(columns / block[1]), device=device)
-    return Operand(values, scale.uniform_(0.75, 1.25) * (deviation / spread), block)
+def _gated(gate_up: Tensor, gate: Gate) -> Tensor:
+    g, u = (gate_up[:, ::2], gate_up[:, 1::2]) if gate.interleaved else gate_up.chunk(2, -1)
+    if gate.limit:
+        g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
+    opening = (gate.alpha * g).sigmoid()
+    if gate.soft_caps:
+        g, u = (cap * (value / cap).tanh() for value, cap in zip((g, u), gate.soft_caps, strict=True))
+    return g * opening * (u + gate.up_offset)
 
 
 class MoeWeights:
     """`copies[i]` is (w1, w2); there are enough for one token to find none in the cache."""
 
-    def __init__(self, sizes: Shape, mode: str, device: torch.device, rotate: bool = True) -> None:
+    def __init__(self, cell: MoeCell, device: torch.device, rotate: bool = True) -> None:
         torch.manual_seed(0)
+        sizes, mode = cell.sizes, cell.mode
         kind = "fp8" if mode == "a16" else mode.split("-")[0]
 
         def layer(rows: int, columns: int) -> Operand:
-            block = (SCALE_BLOCK, SCALE_BLOCK) if mode == "fp8-block" else (1, columns)
-            return gaussian(kind, (sizes.experts, rows, columns), block, columns**-0.5, device)
+            shape, deviation = (sizes.experts, rows, columns), columns**-0.5
+            if mode not in GROUPED_MODES:
+                block = (SCALE_BLOCK, SCALE_BLOCK) if mode == "fp8-block" else (1, columns)
+                return gaussian(kind, shape, block, deviation, device)
+            bias = torch.randn(shape[:2], dtype=torch.bfloat16, device=device) / 4
+            return replace(
+                grouped_gaussian(mode, shape, deviation, device), bias=bias if cell.has_biases else None
+            )
 
         def smooth_scale(columns: int) -> Tensor | None:
             scale = torch.empty(sizes.experts, 1, columns, device=device).uniform_(0.75, 1.25)
@@ -119,19 +78,13 @@ class MoeCase:
         if cell.routing == "skewed":
             clocks *= torch.randperm(sizes.experts, device=self.device) + 1
         self.topk_ids = clocks.topk(sizes.topk, largest=False).indices.int()
-        self.topk_weight = torch.randn(cell.tokens, sizes.topk, device=self.device).softmax(-1)
+        self.scores = torch.randn(cell.tokens, sizes.topk, device=self.device).bfloat16()  # the chosen logits
+        self.topk_weight = self.scores.float().softmax(-1)
 
         self.weight_bytes = weights.expert_bytes * self.topk_ids.unique().numel()
         self.bytes = self.weight_bytes + 2 * self.x.nbytes
         self.flops = 6 * cell.tokens * sizes.topk * sizes.hidden * sizes.inter
         self.copies = min(len(weights.copies), copies_needed(self.weight_bytes))
-
-    def arguments(self, copy: int = 0) -> tuple[Any, ...]:
-        """asm_moe's positional arguments."""
-        weights = self.weights
-        scales = (weights.w1.scale, weights.w2.scale, weights.smooth1, weights.smooth2)
-        is_a16 = self.cell.mode == "a16"
-        return (self.x, *weights.copies[copy], self.topk_weight, self.topk_ids, *scales, is_a16)
 
     @cached_property
     def expected(self) -> Tensor:
@@ -142,9 +95,9 @@ class MoeCase:
                 continue
             tokens = slots // self.cell.sizes.topk
             x = self.x[tokens].double() * (1 if weights.smooth1 is None else weights.smooth1[expert])
-            gate, up = (x @ weights.w1.exact(expert).T).chunk(2, -1)
-            h = gate * gate.sigmoid() * up * (1 if weights.smooth2 is None else weights.smooth2[expert])
-            out.index_add_(0, tokens, h @ weights.w2.exact(expert).T * self.topk_weight.view(-1, 1)[slots])
+            h = _gated(weights.w1.times(x, expert), self.cell.gate)
+            h *= 1 if weights.smooth2 is None else weights.smooth2[expert]
+            out.index_add_(0, tokens, weights.w2.times(h, expert) * self.topk_weight.view(-1, 1)[slots])
         return out
 
 
@@ -204,9 +157,7 @@ class Cases:
         if isinstance(cell, GemmCell):
             self._last = GemmCase(cell, self.device, self._rotate)
         else:
-            self._last = MoeCase(
-                cell, weights or MoeWeights(cell.sizes, cell.mode, self.device, self._rotate)
-            )
+            self._last = MoeCase(cell, weights or MoeWeights(cell, self.device, self._rotate))
         return self._last
 
     def _weights_to_keep(self, cell: Cell) -> MoeWeights | None:
