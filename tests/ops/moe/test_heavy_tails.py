@@ -103,7 +103,12 @@ def check_large_activations(target, mode, sizes, ratios):
             case = edited_case(mode, sizes, **factors)
             got = itfs.asm_moe(**target.put(case))
             if has_integers:
-                assert error_of(got, reference.moe(**case)) <= reference.moe_bound(case), (ratio, *factors)
+                want = reference.moe(**case)
+                # In the tile mainloop two of the reference's blocks share a scale, so twice as many
+                # columns are rounded by the large channel's: sqrt(2) times the error, on average.
+                rounding = 1.5 * error_of(reference.moe(**case, rounded=True), want)
+                bound = max(reference.moe_bound(case), rounding)
+                assert error_of(got, want) <= bound, (ratio, *factors)
             else:
                 assert_moe(got, case)
 
