@@ -2,7 +2,7 @@
 // so a plan that asked for it would fail and not launch an empty one.
 #include "staged/kernel.h"
 #include "steps/combine.h"
-#include "steps/prepare.h"
+#include "steps/prepare_batched.h"
 #include "stream/kernel.h"
 #if ITFS_HOPPER
 #include "bulk/kernel.h"
@@ -13,7 +13,8 @@
 using namespace itfs;
 
 ITFS_KERNEL(itfs_prepare, PrepareParams, kPrepareThreads, 3) { prepare(p); }
-ITFS_KERNEL(itfs_combine, CombineParams, kCombineThreads, 4) { combine<false>(p); }
+ITFS_KERNEL(itfs_prepare_batched, PrepareParams, kPrepareThreads, 2) { prepare_batched(p); }
+ITFS_KERNEL(itfs_combine, CombineParams, kCombineThreads, 4) { combine(p); }
 
 ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kDefault)
@@ -50,8 +51,5 @@ ITFS_BULK_KERNEL(itfs_stream_bulk_by_token, kDownByToken, SlotSegments)
 #if ITFS_HAS_TILE
 ITFS_KERNEL(itfs_sort_rows, PrepareParams, kPrepareThreads, 2) { sort_rows(p); }
 ITFS_KERNEL(itfs_tile_layer, TileLayerParams, kTileThreads, 1) { tile_layer(p); }
-#if ITFS_FORMAT_NARROW_INPUT
-ITFS_KERNEL(itfs_combine_bytes, CombineParams, kCombineThreads / 2, 6) { combine<true>(p); }
-#endif
 #endif
 #endif

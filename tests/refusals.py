@@ -34,8 +34,16 @@ class Rule(NamedTuple):
 
 
 def _has_fine_blocks(call: Call) -> bool:
-    blocks = (call.fc1_block_rows, call.fc1_block_columns), (call.fc2_block_rows, call.fc2_block_columns)
+    blocks = (
+        (call.fc1_block_rows >> call.interleaved, call.fc1_block_columns),
+        (call.fc2_block_rows, call.fc2_block_columns),
+    )
     return any(columns and (columns != 128 or rows < 64) for rows, columns in blocks)
+
+
+def _up_starts_inside_a_block(call: Call) -> bool:
+    is_fused = call.gated and not (call.split_scales or call.interleaved)
+    return bool(is_fused and call.fc1_block_columns and call.inter % 64)
 
 
 def _gemm_rows(call: Call) -> int:
@@ -46,6 +54,7 @@ RULES = (
     Rule(STREAM, "over 2,048 token-slot pairs", lambda c: c.tokens * c.topk > 2048),
     Rule(STREAM, "over 2,048 rows", lambda c: _gemm_rows(c) > 2048),
     Rule(STREAM, "groups along the rows", lambda c: c.layout in (Layout.CONTIGUOUS, Layout.OFFSETS)),
+    Rule(STREAM, "the batched form", lambda c: c.is_batched),
     Rule(STREAM, "batch_invariant", lambda c: c.batch_invariant),
     Rule(STAGED, "batch_invariant where TILE serves", lambda c: c.batch_invariant and not reason(TILE, c)),
     Rule(TILE, "a GPU other than Hopper", lambda c: c.arch != "sm_90a"),
@@ -53,7 +62,7 @@ RULES = (
     Rule(TILE, "an fnuz `a`", lambda c: c.op == "gemm" and c.a_dtype != Dtype.FP8),
     Rule(TILE, "a16", lambda c: c.a16 and c.weights not in ("bf16", "fp16")),
     Rule(TILE, "scale blocks under 64 x 128", _has_fine_blocks),
-    Rule(TILE, "a gate that ends inside a block", lambda c: c.gated and c.fc1_block_columns and c.inter % 64),
+    Rule(TILE, "a gate that ends inside a block", lambda c: _up_starts_inside_a_block(c)),
 )
 
 
@@ -65,7 +74,8 @@ def checked(
     problem: Problem, mainloop: Mainloop, arch: str, library: Library, processors: int = 0
 ) -> str | None:
     """Why `arch`'s library refuses the problem on this mainloop, if it does. Fails if the rules disagree."""
-    call = Call(arch, problem.op, problem.weights, problem.sizes)
+    is_batched = problem.arguments.get("counts") is not None
+    call = Call(arch, problem.op, problem.weights, {**problem.sizes, "is_batched": is_batched})
     expected = reason(mainloop, call)
     try:
         library.plan(problem.outline(Choice(mainloop)), processors)

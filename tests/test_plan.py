@@ -212,20 +212,9 @@ def test_batch_invariant_pins_the_mainloop(arch, mode):
         plan(problems[0], arch, Mainloop.STREAM)
 
 
-def test_only_large_batches_of_8_bit_activations_keep_their_parts_as_bytes():
-    def has_bytes(problem):
-        return any("bytes" in plan(problem, "sm_90a", t).description for t in tactics(problem, "sm_90a"))
-
-    assert "bytes" in plan(moe("fp8_block", 4096), "sm_90a").description
-    assert "bytes" not in plan(moe("fp8_block", 64), "sm_90a").description
-    for problem in (moe("bf16", 4096), moe("int8_a16", 4096), moe("fp8_block", 4096, batch_invariant=1)):
-        assert not has_bytes(problem)
-    assert not has_bytes(moe("fp8", 4096, hidden=2064))  # whose last columns would fill no group
-
-
-def test_narrow_experts_take_the_short_down_from_smaller_batches_on():
+def test_narrow_experts_take_the_short_down_for_large_batches():
     def is_short(mode, tokens, inter):
-        return "bytes, short" in plan(moe(mode, tokens, inter=inter), "sm_90a").description
+        return "short" in plan(moe(mode, tokens, inter=inter), "sm_90a").description
 
     assert is_short("fp8_block", 512, 256) and is_short("int8", 4096, 176)
     assert not any(is_short(*call) for call in (("fp8", 128, 256), ("fp8", 4096, 272), ("int4", 4096, 256)))

@@ -92,6 +92,10 @@ template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
 
 template <u32 kMask, u32 kFlips> ITFS_DEVICE u32 mask_and_flip(u32 word) { return (word & kMask) ^ kFlips; }
 
+template <u32 kMask> ITFS_DEVICE u32 select_bits(u32 set, u32 clear) {
+  return (set & kMask) | (clear & ~kMask);
+}
+
 ITFS_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   using Pair = Vector<_Float16, 2>;
   return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
@@ -111,6 +115,12 @@ template <Dtype kDtype> ITFS_DEVICE u32 pack_pair(float low, float high) {
     return bit_cast<u32>(
         Vector<_Float16, 2>{_Float16(saturate(low, 65504)), _Float16(saturate(high, 65504))});
   }
+}
+
+ITFS_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const auto low = [](u32 pair) { return as_float(pair << 16); };
+  const auto high = [](u32 pair) { return as_float(pair & 0xffff0000); };
+  return pack_pair<kBf16>(low(a) * low(b) + low(c), high(a) * high(b) + high(c));
 }
 
 // The same instructions mean e4m3fnuz on gfx942 and e4m3fn on gfx950.

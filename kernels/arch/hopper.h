@@ -180,6 +180,7 @@ ITFS_DEVICE void store_matrices(u32 to, const u32* words) {
 
 // ---- Copies by TMA
 
+// A tensor map has the axes (byte, row, half, group). A box always starts at the first half.
 struct Box {
   int byte, row, group;
 };
@@ -195,7 +196,7 @@ ITFS_DEVICE u64 cache_policy(bool read_again) {
 ITFS_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 ITFS_DEVICE void tma_prefetch(const TensorMap& map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.byte),
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, 0, %3}];" ::"l"(&map), "r"(box.byte),
                "r"(box.row), "r"(box.group));
 }
 
@@ -204,14 +205,14 @@ template <int kBlocks>
 ITFS_DEVICE void tma_load(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
   if constexpr (kBlocks == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, 0, %4}], [%5], %6;" ::"r"(to),
         "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "l"(policy)
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, 0, %4}], [%5], %6, %7;" ::"r"(to),
         "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.group), "r"(shared_address(&barrier)), "h"(u16(3)),
         "l"(policy)
         : "memory");
@@ -231,9 +232,10 @@ ITFS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barr
 ITFS_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 ITFS_DEVICE void tma_store(const TensorMap& map, Box box, u32 from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-               "r"(box.byte), "r"(box.row), "r"(box.group), "r"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, 0, %3}], [%4];" ::"l"(&map),
+      "r"(box.byte), "r"(box.row), "r"(box.group), "r"(from)
+      : "memory");
 }
 
 ITFS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

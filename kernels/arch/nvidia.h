@@ -125,8 +125,19 @@ template <u32 kMask, u32 kFlips> ITFS_DEVICE u32 mask_and_flip(u32 word) {
   return word;
 }
 
+// The bits of `set` where kMask has ones, and of `clear` elsewhere.
+template <u32 kMask> ITFS_DEVICE u32 select_bits(u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "n"(kMask));
+  return set;
+}
+
 ITFS_DEVICE u32 fma_fp16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+ITFS_DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -20,7 +20,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       column_ = share.item << p_.column_shift;
       if constexpr (kByToken) segment_ = segments.all();
       if (is_new && !kByToken) segment_ = segments.find(share.segment);
-      if (is_new && kRole != kUp) weight_bits_ = weight_bits_of_pair(p_.routing, segment_.pair);
+      if (is_new && (kRole != kUp || p_.routing.weight_on_input))
+        weight_bits_ = weight_bits_of_pair(p_.routing, segment_.pair);
       if (starts_run && entered >= 0 && stores_alone()) sync_consumers();
       if (kFormat.has_scales && starts_run) {
         run_end = share.item + lesser(p_.run, share.left);
@@ -48,7 +49,10 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   ITFS_DEVICE int rows() const { return kOneToken ? 1 : segment_.rows; }  // of the result
   ITFS_DEVICE int part() const { return block_.warp & (block_.split() - 1); }
   ITFS_DEVICE int own_column() const { return thread_index() & ((1 << p_.column_shift) - 1); }
-  ITFS_DEVICE float own_weight() const { return decode(p_.routing.weights.dtype, weight_bits_); }
+  ITFS_DEVICE float own_weight() const {
+    if (kRole == kUp) return decode(p_.routing.weights.dtype, weight_bits_);
+    return output_weight(p_.routing, weight_bits_) * (kByToken ? p_.routing.scale : 1);
+  }
 
   // A lane's two rows of an item's weights: a gate and its partner, or neighbours. The lanes that read at
   // once have rows four apart, which the swizzle puts in different banks.
@@ -68,17 +72,19 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     const int column = lesser(column_ + own_column(), mm_.n - 1), group = segment_.group;
     if (kRole == kUp && mm_.out_smooth.data)
       extras.smooth = load_bits(mm_.out_smooth, group * mm_.n + column);
-    if (!mm_.bias.data) return extras;
+    if (!mm_.bias.values.data) return extras;
     if constexpr (kByToken) {
       float bias = 0;
 #pragma unroll 4
       for (int slot = 0; slot < segment_.rows; ++slot)
         bias += read_float_of_lane(own_weight(), slot) *
-                load_float(mm_.bias, read_lane(group, slot) * mm_.n + column);
+                load_float(mm_.bias.values, read_lane(group, slot) * mm_.n + column);
       extras.biases[0] = as_bits(bias);
     } else {
-      extras.biases[0] = load_bits(mm_.bias, group * (mm_.n << gated()) + column);
-      if (gated()) extras.biases[1] = load_bits(mm_.bias, (2 * group + 1) * mm_.n + column);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (i == 0 || gated())
+          extras.biases[i] = load_bits(mm_.bias.values, weight_scale_index(mm_.bias, group, column, i));
     }
     return extras;
   }
@@ -177,7 +183,9 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   }
 
   // With a short K, meeting for every item would take longer than its weights do.
-  ITFS_DEVICE bool stores_alone() const { return kRole == kDown && p_.split_shift == 0 && !mm_.bias.data; }
+  ITFS_DEVICE bool stores_alone() const {
+    return kRole == kDown && p_.split_shift == 0 && !mm_.bias.values.data;
+  }
 
   ITFS_DEVICE void store_own(const float (&accums)[4]) const {
     const int column = column_ + own_row(0);
@@ -219,18 +227,22 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     for (int first = block_.warp * kLanes >> shift; first < rows(); first += kBulkConsumerThreads >> shift) {
       const int row = first + (lane_index() >> shift);
       const int pair = kByToken ? 0 : kOneToken ? segment_.pair : read_lane(segment_.pair, row);
-      const float weight = kRole == kDown ? read_float_of_lane(own_weight(), row) : 1;
+      const bool is_weighted = kRole == kDown || (kRole == kUp && p_.routing.weight_on_input);
+      const float weight = is_weighted ? read_float_of_lane(own_weight(), row) : 1;
       if (row >= rows() || column >= mm_.n) continue;
       const float* parts = all + row * kBulkAccumsPitch + (own_column() << p_.split_shift);
       float value = total(parts), partner = kRole == kUp ? total(parts + gated() * kBulkStageRows / 2) : 0;
-      if (mm_.bias.data) {
-        value += decode(kByToken ? kFp32 : mm_.bias.dtype, extras.biases[0]);
-        partner += decode(mm_.bias.dtype, extras.biases[1]);
+      if (kRole == kUp) value *= weight, partner *= weight;
+      if (mm_.bias.values.data) {
+        value += decode(kByToken ? kFp32 : mm_.bias.values.dtype, extras.biases[0]);
+        partner += decode(mm_.bias.values.dtype, extras.biases[1]);
       }
-      if (kRole == kUp)
-        value = gate(mm_, value, [&] { return gated() ? partner : 1; }) *
-                decode_or(1, mm_.out_smooth, extras.smooth);
-      *result(pair, column) = pack_pair(mm_.out_dtype, value * weight, 0);
+      if constexpr (kRole == kUp) {
+        value = gate(mm_, value, gated() ? partner : 1) * decode_or(1, mm_.out_smooth, extras.smooth);
+        *result(pair, column) = pack_intermediate(mm_.out_dtype, value, 0);
+      } else {
+        *result(pair, column) = pack_pair(mm_.out_dtype, value * weight, 0);
+      }
     }
   }
 

@@ -13,7 +13,7 @@ ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, 
   u32 to = shared_address(block.memory) + stage * kBulkStageBytes;
 #pragma unroll 1
   for (int slice = first_slice; slice < first_slice + slices; ++slice, to += bytes)
-    tma_load<1>(to, p.map, {slice * kSliceBytes, column, group << p.mm.gated}, full, cache_policy(false));
+    tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(false));
 }
 
 // The SM's other loads, and even the end of a kernel, queue behind these copies. So only as many are on

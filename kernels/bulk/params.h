@@ -36,6 +36,7 @@ struct BulkParams {
   Routing routing;
   Scales scales;  // of the weights, by block or not
   BulkLayout layout;
+  int row_scales;     // how many of them one row has
   int rows;           // that a segment may have
   int split_shift;    // 1 << split_shift warps divide K, and share their rows of weights
   int column_shift;   // log2 of an item's output columns

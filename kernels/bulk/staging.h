@@ -1,6 +1,7 @@
 // Keeps a segment's rows, and the weights' scales for a run of items, in shared memory.
 #pragma once
 #include "bulk/segments.h"
+#include "epilogue/gate.h"
 #include "formats/input.h"
 
 namespace itfs {
@@ -49,8 +50,9 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
 #pragma unroll 1
     for (int stretch = kByToken ? block_.warp : 0; stretch < stretches;
          stretch += kByToken ? kStreamWarps : 1) {
-      const int row = kByToken ? 0 : stretch * mm_.n, first = scales_before(row + first_column);
-      const int count = scales_before(row + end_column - 1) - first + greater(scales.row_stride, 1);
+      const bool is_up = !kByToken && stretch;
+      const int first = scales_before(first_column, is_up);
+      const int count = scales_before(end_column - 1, is_up) - first + p_.row_scales;
       const int from =
           (kByToken ? read_lane(segment.group, stretch) : segment.group) * scales.group_stride + first;
       float* to = block_.at<float>(p_.layout.scales) + stretch * p_.layout.scale_pitch;
@@ -60,7 +62,7 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
         if (scales.values.dtype == kFp32) {
           copy_float(to + i, static_cast<const float*>(scales.values.data) + from + i);
         } else {
-          to[i] = load_float(scales.values, from + i);
+          to[i] = load_scale(scales.values, from + i);
         }
       }
     }
@@ -68,8 +70,8 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
 
   // Where a column's first scale is, counted in floats.
   ITFS_DEVICE int scale_index(int stretch, int column) const {
-    const int row = stretch * mm_.n;
-    return stretch * p_.layout.scale_pitch + scales_before(row + column) - scales_before(row + first_column_);
+    return stretch * p_.layout.scale_pitch + scales_before(column, stretch) -
+           scales_before(first_column_, stretch);
   }
 
  private:
@@ -78,7 +80,9 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
     bool is_live;
   };
 
-  ITFS_DEVICE int scales_before(int row) const { return (row >> p_.scales.row_shift) * p_.scales.row_stride; }
+  ITFS_DEVICE int scales_before(int column, bool is_up) const {
+    return weight_scale_index(p_.scales, 0, column, is_up);
+  }
 
   // A warp takes two steps at a time, counted over all rows.
   ITFS_DEVICE Place own_place(int first, int rows) const {

@@ -4,7 +4,6 @@
 
 namespace itfs {
 
-constexpr int kPartScaleColumns = 64;  // columns that share a scale in a slot's result as bytes
 constexpr Activation kNoActivation = Activation(-1);
 
 constexpr int kScaleShift = 7;
@@ -29,6 +28,9 @@ struct Scales {
   Array values;
   int group_stride, row_stride, column_stride;
   int row_shift, column_shift;
+  // Gated weights have two rows for each output column. The gate's counts as row `column`. The up
+  // projection's counts as row `column + up_rows`, and its scale lies `up_stride` elements further on.
+  int up_rows, up_stride;
 };
 
 // A pair is one slot of one token, numbered token * topk + slot.
@@ -36,8 +38,12 @@ struct Routing {
   Array ids, weights, mask;
   i64 ids_stride, weights_stride;
   int tokens, topk, experts;
-  int global_experts;  // equals `experts` when there is no mask
-  u32 topk_divider;    // 2^32 / topk, rounded up; 0 for a topk of 1
+  int global_experts;    // the length of the mask; without one, `experts`
+  u32 topk_divider;      // 2^32 / topk, rounded up; 0 for a topk of 1
+  Array map;             // if given, the expert in the weights that each id stands for
+  int id_count;          // the length of the map; without one, `global_experts`
+  float scale;           // multiplies a token's sum
+  bool weight_on_input;  // a pair's weight multiplies its expert's input, and not its output
 };
 
 // The rows of activations that a matmul reads.
@@ -68,17 +74,28 @@ struct Tile {
   bool shared;  // other tiles read the same weights
 };
 
-// out = finish(x @ w.T), where finish is, in this order: channel scale and alpha, bias,
-// activation and gate, out_smooth, the row's routing weight.
+// What a gate does besides its activation. See epilogue/gate.h for the formula.
+struct GateNumbers {
+  bool is_plain;                                 // h is activation(g) * u, and the rest is unused
+  float gate_limit, activation_limit, up_limit;  // infinite if there is none
+  float alpha, up_offset;
+  float gate_cap, up_cap;  // 0 if there is none
+};
+
+// out = finish(x @ w.T), where finish is, in this order: up's row weight, channel scale and alpha, bias,
+// activation and gate, out_smooth, down's row weight.
 struct Matmul {
   const u8* w;
-  i64 w_stride, w_group_stride;  // in bytes
+  i64 w_stride, w_group_stride;  // in bytes: from one output column to the next, and between groups
   int n, k;                      // n counts output columns: gated weights have 2n rows
   bool gated;
   bool prepared;          // w is [k / 128, n, 128], rows permuted by 32
   Scales block_scales;    // vary along k
   Scales channel_scales;  // don't
-  Array bias;             // [groups, rows of w]
+  Scales bias;            // indexed as scales by channel are
+  i64 w_up_offset;        // in bytes, from a gate row to its up row
+  const u8* zero_points;  // indexed as block_scales are; null means 8
+  Dtype operand;          // the 16-bit type that a format with groups is multiplied in
   const float* alpha;
   float host_alpha;
 
@@ -88,11 +105,12 @@ struct Matmul {
   const float* row_weights;  // if set, multiplies row r of the result
 
   Activation activation;
+  GateNumbers gate;
   Array out_smooth;  // [groups, n]
   u8* out;
   Dtype out_dtype;
   i64 out_stride, out_group_stride;  // in bytes
-  float* out_scales;  // [n / 128, scale_pitch(groups.rows)], of up's 8-bit result; else see CombineParams
+  float* out_scales;                 // of up's 8-bit result: [batches, n / 128, scale_pitch(groups.rows)]
 };
 
 }  // namespace itfs

@@ -21,6 +21,7 @@ struct WeightFormat {
   static constexpr bool has_scales = scale_dtypes != 0;
   static constexpr u32 scale_shapes = ITFS_FORMAT_SCALE_SHAPES;  // ScaleShapes, ORed
   static constexpr u32 groups = ITFS_FORMAT_GROUPS;              // the sizes that a group may have, ORed
+  static constexpr bool has_groups = groups != 0;                // each row has scales of its own along K
   static constexpr bool zero_points = ITFS_FORMAT_ZERO_POINTS;
   static constexpr bool global_scale = ITFS_FORMAT_GLOBAL_SCALE;
   static constexpr int size_multiple = ITFS_FORMAT_SIZE_MULTIPLE;  // of the hidden and intermediate sizes

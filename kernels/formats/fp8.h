@@ -4,6 +4,13 @@
 
 namespace itfs {
 
+// A word's four values meet in one dot product, so it doesn't matter which of them is made the NaN.
+template <Dtype kDtype> ITFS_DEVICE bool has_nan(u32 word) {
+  if (kDtype == kFp8) return ((word & 0x7f7f7f7f) + 0x01010101) & 0x80808080;
+  const u32 zero_if_nan = word ^ 0x80808080;
+  return (zero_if_nan - 0x01010101) & ~zero_if_nan & 0x80808080;
+}
+
 // For an FP8 that the hardware does not convert.
 template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) {
   constexpr u32 kRebias = (kDtype == kFp8 ? 0x5c00 : 0x5800) * kBothHalves;  // 256 or 128
@@ -12,9 +19,15 @@ template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) 
   for (int i = 0; i < 2; ++i) {
     wide[i] = fma_fp16x2((spread[i] & 0x80008000) | (spread[i] >> 1 & 0x3f803f80), kRebias, 0);
   }
-  // The four meet in one dot product, so it doesn't matter which of them becomes the NaN.
-  const u32 zero_if_nan = kDtype == kFp8 ? ~word & 0x7f7f7f7f : word ^ 0x80808080;
-  if ((zero_if_nan - 0x01010101) & ~zero_if_nan & 0x80808080) wide[0] = 0x7e00;
+  if (has_nan<kDtype>(word)) wide[0] = 0x7e00;
+}
+
+// Four values as bf16. The bits only move, so each is 2^120 times too small, or 2^119 for fnuz.
+template <Dtype kDtype> ITFS_DEVICE void place_fp8_in_bf16(u32 word, u32* wide) {
+  const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) wide[i] = select_bits<0x80008000>(spread[i], spread[i] >> 4) & 0x87f087f0;
+  if (has_nan<kDtype>(word)) wide[0] = 0x7fc0;
 }
 
 // Four values to two words of FP16.

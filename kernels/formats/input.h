@@ -21,8 +21,7 @@ ITFS_DEVICE ScaledVec fetch_vec(const Input& x, int group, int row, int column) 
     u32 words[2];
   };
   const u8* start = x.data + group * x.group_stride + row * x.stride;
-  if (!kFormat.has_narrow_input || x.dtype <= kFp16)
-    return {reinterpret_cast<const Vec16*>(start)[column >> 3], 1};
+  if (kFormat.bits == 16 || x.dtype <= kFp16) return {reinterpret_cast<const Vec16*>(start)[column >> 3], 1};
   const Bytes bytes = reinterpret_cast<const Bytes*>(start)[column >> 3];
   const float* scales = static_cast<const float*>(x.scales.values.data);
   return {{{bytes.words[0], bytes.words[1]}}, scales ? scales[scale_index(x.scales, group, row, column)] : 1};
@@ -44,10 +43,10 @@ ITFS_DEVICE void smooth(const Array& factors, int index, float (&values)[8]) {
 
 // Decodes a fetched vector and returns the scale that its values still need.
 ITFS_DEVICE float decode_vec(const Input& x, const ScaledVec& raw, int smooth_index, float (&values)[8]) {
-  if (kFormat.has_narrow_input && x.dtype > kFp16) {
+  if (kFormat.bits < 16 && x.dtype > kFp16) {
     unpack_vec(kFp16, widen_8_bit(x.dtype, raw.vec.words), values);
   } else {
-    unpack_vec(kWidens ? x.dtype : kFormat.dtype, raw.vec, values);
+    unpack_vec(kFormat.bits < 16 ? x.dtype : kFormat.dtype, raw.vec, values);
   }
   if (x.smooth.data) smooth(x.smooth, smooth_index, values);
   if (!kFormat.has_narrow_input || !x.fixed_scale) return raw.scale;
@@ -85,6 +84,19 @@ ITFS_DEVICE ScaledVec widen_vec(const Input& x, const ScaledVec& raw, int smooth
     scale *= fit_to_fp16(values, largest_in_block(values));
   }
   return {in_weight_order(pack_vec(kWide, values)), scale};
+}
+
+// A fetched vector as the 16-bit `operand` of a format with groups: in the weights' order, and needing no
+// scale.
+ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smooth_index, Dtype operand) {
+  if (x.dtype == operand && !x.smooth.data) return in_weight_order(raw.vec);
+  float values[8];
+  const float scale = decode_vec(x, raw, smooth_index, values);
+  Vec16 vec;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    vec.words[i] = pack_intermediate(operand, values[2 * i] * scale, values[2 * i + 1] * scale);
+  return in_weight_order(vec);
 }
 
 }  // namespace itfs

@@ -12,4 +12,15 @@ ITFS_DEVICE void widen_int8(u32 word, u32* wide) {
   wide[1] = fma_fp16x2(pick_bytes<0x5352>(biased, kFp16Of1024), kFp16One, kMinus1152);
 }
 
+// bf16 has room for seven bits under 128, so the sign bit's 128 is subtracted from the other seven.
+ITFS_DEVICE void widen_int8_to_bf16(u32 word, u32* wide) {
+  constexpr u32 kMinus128 = 0xc300 * kBothHalves;
+  const u32 spread[2] = {pick_bytes<0x4140>(word, 0), pick_bytes<0x4342>(word, 0)};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    wide[i] = fma_bf16x2(mask_and_flip<0x007f007f, kBf16Of128>(spread[i]), kBf16One,
+                         mask_and_flip<0x00800080, kMinus128>(spread[i]));
+  }
+}
+
 }  // namespace itfs

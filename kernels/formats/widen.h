@@ -7,10 +7,10 @@
 
 namespace itfs {
 
-// Whether the weights are widened, where a mainloop multiplies 16-bit values; and the type that it
-// multiplies.
-constexpr bool kWidens = kFormat.bits < 16;
-constexpr Dtype kWide = kWidens ? kFp16 : kFormat.dtype;
+// Where a mainloop multiplies 16-bit values, a quantised format without groups is widened to FP16, and the
+// activations are scaled to fit it. One with groups goes through dequantize.h.
+constexpr bool kWidens = kFormat.bits < 16 && !kFormat.has_groups;
+constexpr Dtype kWide = kWidens ? kFp16 : kFormat.has_groups ? kBf16 : kFormat.dtype;
 
 // Eight values as 16-bit ones. See in_weight_order() for their order.
 template <Dtype kDtype> ITFS_DEVICE Vec16 widen(const u32* words) {

@@ -12,7 +12,11 @@ struct alignas(16) Vec16 {
 
 ITFS_DEVICE Vec16 vec_of(const u32* words) { return {{words[0], words[1], words[2], words[3]}}; }
 
+constexpr float kLargestFp16 = 65504;
+constexpr u32 kNanBits = 0x7fffffff;
 constexpr u32 kBothHalves = 0x00010001;
+constexpr u32 kBf16One = 0x3f80 * kBothHalves;
+constexpr u32 kBf16Of128 = 0x4300 * kBothHalves;  // its low bits count in ones
 constexpr u32 kFp16One = 0x3c00 * kBothHalves;
 constexpr u32 kFp16Of1024 = 0x6400 * kBothHalves;  // its low bits count in ones
 
@@ -37,6 +41,21 @@ template <int kGroup> ITFS_DEVICE float max_of_lanes(float value) {
     value = max_or_nan(value, as_float(read_xor_lane(as_bits(value), mask)));
   }
   return value;
+}
+
+// Swaps word i of lane q with word q of lane i, among four adjacent lanes.
+ITFS_DEVICE void transpose_words(Vec16& vec) {
+#pragma unroll
+  for (int mask = 1; mask < 4; mask *= 2) {
+    const bool is_upper = lane_index() & mask;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & mask) continue;
+      u32 &low = vec.words[i], &high = vec.words[i + mask];
+      const u32 word = read_xor_lane(is_upper ? low : high, mask);
+      low = is_upper ? word : low, high = is_upper ? high : word;
+    }
+  }
 }
 
 ITFS_DEVICE i64 load_integer(const Array& array, i64 index) {
@@ -64,6 +83,26 @@ ITFS_DEVICE float load_float(const Array& array, i64 index) {
   return decode(array.dtype, load_bits(array, index));
 }
 
+// Like load_bits() and decode(), for scales, which may also be single bytes.
+ITFS_DEVICE u32 load_scale_bits(const Array& array, int index) {
+  if (array.dtype == kE8m0 || array.dtype == kFp8) return static_cast<const u8*>(array.data)[index];
+  return load_bits(array, index);
+}
+
+ITFS_DEVICE float decode_scale(Dtype dtype, u32 bits) {
+  // In E8M0, 0 means 2^-127 and 255 means NaN. As a float, each has the mantissa's top bit set.
+  if (dtype == kE8m0) return as_float(bits << 23 | (u8(bits + 1) < 2) << 22);
+  return decode(dtype, bits);
+}
+
+ITFS_DEVICE float decode_scale_or_1(const Array& array, u32 bits) {
+  return array.data ? decode_scale(array.dtype, bits) : 1;
+}
+
+ITFS_DEVICE float load_scale(const Array& array, int index) {
+  return decode_scale(array.dtype, load_scale_bits(array, index));
+}
+
 ITFS_DEVICE int scale_index(const Scales& scales, int group, int row, int column) {
   return group * scales.group_stride + (row >> scales.row_shift) * scales.row_stride +
          (column >> scales.column_shift) * scales.column_stride;
@@ -83,6 +122,16 @@ ITFS_DEVICE void unpack_vec(Dtype dtype, const Vec16& vec, float (&values)[8]) {
 
 ITFS_DEVICE u32 pack_pair(Dtype dtype, float low, float high) {
   return dtype == kBf16 ? pack_pair<kBf16>(low, high) : pack_pair<kFp16>(low, high);
+}
+
+// Packs two values of h. Saturating one that FP16 can't hold would give a finite, wrong result, so it becomes
+// NaN.
+ITFS_DEVICE u32 pack_intermediate(Dtype dtype, float low, float high) {
+  if (dtype == kBf16) return pack_pair<kBf16>(low, high);
+  const auto fitted = [](float value) {
+    return magnitude(value) > kLargestFp16 ? as_float(kNanBits) : value;
+  };
+  return pack_pair<kFp16>(fitted(low), fitted(high));
 }
 
 ITFS_DEVICE Vec16 pack_vec(Dtype dtype, const float (&values)[8]) {

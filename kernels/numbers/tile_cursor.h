@@ -13,6 +13,11 @@ class TileCursor {
   ITFS_DEVICE TileCursor(const Groups& groups, int block_rows, int tile_blocks, int column_tiles)
       : groups_(groups), block_rows_(block_rows), tile_blocks_(tile_blocks), column_tiles_(column_tiles) {}
 
+  // The index to seek next. A contiguous tile keeps its index until each group in its rows has had a turn.
+  ITFS_DEVICE int after(int index, int step) const {
+    return kIsGemm && group_limit_ != kNoLimit ? index : index + step;
+  }
+
   // False when `index` is past the last tile.
   ITFS_DEVICE bool seek(int index, Tile& tile) {
     while (index >= read_lane(end_, kLanes - 1)) {
@@ -41,17 +46,19 @@ class TileCursor {
       tile.rows = lesser((least + (row_tile < longer)) * block_rows_, rows - offset);
     }
     tile.first_row = read_lane(start_, holder) + offset;
-    tile.group = layout() == kContiguous ? contiguous_group(tile) : first_group_ + holder;
+    tile.group = kIsGemm && layout() == kContiguous ? contiguous_group(tile) : first_group_ + holder;
     tile.batch = layout() == kBatched || layout() == kMasked ? tile.group : 0;
     tile.shared = row_tiles > 1;
     return true;
   }
 
  private:
-  static constexpr int kBand = 16;
+  static constexpr int kBand = 16, kNoLimit = 0x7fffffff;
 
-  ITFS_DEVICE Layout layout() const { return kIsGemm ? groups_.layout : kOffsets; }
-  ITFS_DEVICE int group_count() const { return layout() == kContiguous ? 1 : groups_.count; }
+  ITFS_DEVICE Layout layout() const {
+    return kIsGemm || groups_.layout == kMasked ? groups_.layout : kOffsets;
+  }
+  ITFS_DEVICE int group_count() const { return kIsGemm && layout() == kContiguous ? 1 : groups_.count; }
 
   // Clamped, so that a wrong selector can't reach outside the tensors.
   ITFS_DEVICE int select(int index) const {
@@ -63,9 +70,11 @@ class TileCursor {
     const int group = first_group_ + lane_index();
     start_ = rows_ = 0;
     if (group < group_count()) {
-      if (layout() == kOffsets) {
+      // A MoE layer's selector holds offsets in its masked layout too.
+      if (!kIsGemm || layout() == kOffsets) {
         start_ = select(group);
         rows_ = greater(select(group + 1) - start_, 0);
+        if (layout() == kMasked) start_ = 0;
       } else {
         rows_ = layout() == kMasked ? select(group) : groups_.rows;
       }
@@ -74,20 +83,25 @@ class TileCursor {
     end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(row_tiles_ * column_tiles_);
   }
 
-  ITFS_DEVICE int contiguous_group(const Tile& tile) const {
-    int group = -1;
+  // The highest group in the tile's rows that has not had its turn, or -1.
+  ITFS_DEVICE int contiguous_group(const Tile& tile) {
+    int highest = -1, lowest = kNoLimit;
 #pragma unroll 1
     for (int row = lane_index(); row < tile.rows; row += kLanes) {
       const i64 named = load_integer(groups_.selector, tile.first_row + row);
-      if (named >= 0 && named < groups_.count) group = named;
+      if (named < 0 || named >= lesser(groups_.count, group_limit_)) continue;
+      highest = greater(highest, int(named)), lowest = lesser(lowest, int(named));
     }
-    for (int mask = 1; mask < kLanes; mask *= 2) group = greater(group, read_xor_lane(group, mask));
-    return group;
+    for (int mask = 1; mask < kLanes; mask *= 2) highest = greater(highest, read_xor_lane(highest, mask));
+    group_limit_ = ballot(lowest < highest) ? highest : kNoLimit;
+    return highest;
   }
 
   const Groups& groups_;
   const int block_rows_, tile_blocks_, column_tiles_;
   int first_group_ = -kLanes;
+  int group_limit_ =
+      kNoLimit;  // the groups from this one on have had their turn in the current contiguous tile
   int start_ = 0, rows_ = 0, row_tiles_ = 0;
   int end_ = 0;  // the index after this lane's group
 };

@@ -1,4 +1,4 @@
-// Reads topk_ids, topk_weight and expert_mask.
+// Reads topk_ids, topk_weight, expert_mask and expert_map.
 #pragma once
 #include "numbers/numbers.h"
 
@@ -21,9 +21,12 @@ ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
                              : static_cast<const i64*>(ids.data)[index];
 }
 
-// The global expert that an id names, or -1.
+// The expert that an id names, or -1. With a mask it is a global one; a map is applied here.
 ITFS_DEVICE int expert_of_id(const Routing& routing, i64 id) {
-  return u64(id) < u64(routing.global_experts) ? int(id) : -1;
+  if (u64(id) >= u64(routing.id_count)) return -1;
+  if (!routing.map.data) return id;
+  const i64 local = load_integer(routing.map, id);
+  return u64(local) < u64(routing.experts) ? int(local) : -1;
 }
 
 ITFS_DEVICE int expert_of_pair(const Routing& routing, int pair) {
@@ -32,6 +35,11 @@ ITFS_DEVICE int expert_of_pair(const Routing& routing, int pair) {
 
 ITFS_DEVICE u32 weight_bits_of_pair(const Routing& routing, int pair) {
   return load_bits(routing.weights, pair_index(routing, routing.weights_stride, pair));
+}
+
+// What multiplies the expert's output, from the bits of its pair's weight.
+ITFS_DEVICE float output_weight(const Routing& routing, u32 bits) {
+  return routing.weight_on_input ? 1 : decode(routing.weights.dtype, bits);
 }
 
 ITFS_DEVICE bool is_here(const Routing& routing, int expert) {

@@ -24,26 +24,28 @@ union StagedShared {
 struct FourChannels {
   float scales[4], biases[4];
 
-  ITFS_DEVICE FourChannels(const Matmul& mm, int group, int first_row) {
+  ITFS_DEVICE FourChannels(const Matmul& mm, int group, int first_column, bool is_up) {
     const Scales& by_channel = mm.channel_scales;
     u32 scale_bits[4] = {}, bias_bits[4] = {};
 #pragma unroll
     for (int i = 0; !kIsGemm && i < 4; ++i) {
-      const int row = first_row + i;
+      const int column = first_column + i;
       if (by_channel.values.data)
-        scale_bits[i] = load_bits(by_channel.values, scale_index(by_channel, group, row, 0));
-      if (mm.bias.data) bias_bits[i] = load_bits(mm.bias, group * i64(mm.n << mm.gated) + row);
+        scale_bits[i] =
+            load_scale_bits(by_channel.values, weight_scale_index(by_channel, group, column, is_up));
+      if (mm.bias.values.data)
+        bias_bits[i] = load_bits(mm.bias.values, weight_scale_index(mm.bias, group, column, is_up));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scales[i] =
-          kIsGemm ? (mm.alpha ? *mm.alpha : mm.host_alpha) : decode_or(1, by_channel.values, scale_bits[i]);
-      biases[i] = kIsGemm ? 0 : decode_or(0, mm.bias, bias_bits[i]);
+      scales[i] = kIsGemm ? (mm.alpha ? *mm.alpha : mm.host_alpha)
+                          : decode_scale_or_1(by_channel.values, scale_bits[i]);
+      biases[i] = kIsGemm ? 0 : decode_or(0, mm.bias.values, bias_bits[i]);
     }
   }
 
-  ITFS_DEVICE float apply(const Vec16& accums, int i) const {
-    return as_float(accums.words[i]) * scales[i] + biases[i];
+  ITFS_DEVICE float apply(const Vec16& accums, int i, float input_weight) const {
+    return as_float(accums.words[i]) * input_weight * scales[i] + biases[i];
   }
 };
 
@@ -55,8 +57,9 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
   const int local = (thread_index() & ((1 << row_shift) - 1)) * 4, column = weights.first_column + local;
   const int place = weights.gated ? local / 32 * 64 + local % 32 : local,
             safe_column = lesser(column, mm.n - 4);
-  const FourChannels first(mm, tile.group, safe_column);
-  const FourChannels up(mm, tile.group, weight_row_of(safe_column, mm.n, weights.gated));
+  const FourChannels first(mm, tile.group, safe_column, false);
+  const FourChannels up(mm, tile.group, safe_column, weights.gated);
+  const bool is_up = !kIsGemm && mm.activation != kNoActivation;
   float smooth[4] = {1, 1, 1, 1};
 #pragma unroll
   for (int i = 0; !kIsGemm && i < 4; ++i) {
@@ -88,17 +91,18 @@ ITFS_DEVICE void finish_tile(const Matmul& mm, const Tile& tile, const TileWeigh
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        values[i] = first.apply(accums, i);
-        if (!kIsGemm && mm.activation != kNoActivation) {
-          values[i] =
-              gate(mm, values[i], [&] { return weights.gated ? up.apply(up_accums, i) : 1; }) * smooth[i];
-        }
-        values[i] *= row_weight;
+        values[i] = first.apply(accums, i, is_up ? row_weight : 1);
+        values[i] =
+            is_up ? gate(mm, values[i], weights.gated ? up.apply(up_accums, i, row_weight) : 1) * smooth[i]
+                  : values[i] * row_weight;
       }
+      const auto pack = [&](int i) {
+        return is_up ? pack_intermediate(mm.out_dtype, values[i], values[i + 1])
+                     : pack_pair(mm.out_dtype, values[i], values[i + 1]);
+      };
       u8* start =
           mm.out + tile.batch * mm.out_group_stride + (tile.first_row + first_token + token) * mm.out_stride;
-      reinterpret_cast<u64*>(start)[column / 4] = pack_pair(mm.out_dtype, values[0], values[1]) |
-                                                  u64(pack_pair(mm.out_dtype, values[2], values[3])) << 32;
+      reinterpret_cast<u64*>(start)[column / 4] = pack(0) | u64(pack(2)) << 32;
     }
   }
 }
@@ -120,7 +124,7 @@ template <StagedMode kMode> ITFS_DEVICE void staged(const StagedParams& p) {
   const int columns = kStagedWeights >> gated;
   TileCursor cursor(mm.groups, kStagedTokens, 1, ceil_div(mm.n, columns));
   Tile tile;
-  for (int index = first_tile(); cursor.seek(index, tile); index += grid_x()) {
+  for (int index = first_tile(); cursor.seek(index, tile); index = cursor.after(index, grid_x())) {
     // Tells the compiler that the lanes agree, so that these take scalar registers.
     tile = {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
             read_lane(tile.rows, 0),  read_lane(tile.column, 0), tile.shared};

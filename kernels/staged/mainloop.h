@@ -74,10 +74,10 @@ struct TileWeights {
   int first_column, n;
   bool gated;
 
-  ITFS_DEVICE int row(int i) const {
-    const int column = first_column + (gated ? i / 64 * 32 + i % 32 : i);
-    return weight_row_of(lesser(column, n - 1), n, gated && i % 64 >= 32);
+  ITFS_DEVICE int column(int i) const {
+    return lesser(first_column + (gated ? i / 64 * 32 + i % 32 : i), n - 1);
   }
+  ITFS_DEVICE bool is_up(int i) const { return gated && i % 64 >= 32; }
 };
 
 template <StagedMode kMode> class StagedLoop {
@@ -100,13 +100,18 @@ template <StagedMode kMode> class StagedLoop {
                        StagedOperands& shared) {
     const Matmul& mm = p.mm;
     const bool prepared = kIsGemm && mm.prepared;
+    // Interleaved up rows lie half a stride after their gates, so rows are counted in half strides.
+    const int w_rows = 1 << (!kIsGemm && mm.w_up_offset && mm.w_up_offset < mm.w_stride),
+              up_rows = w_rows > 1 ? 1 : mm.n;
     const auto x_row = [&](int i) { return greater(source_row(mm, tile, i), 0); };
-    OperandLoader<kStagedWeights, kOperandBits / kFormat.bits> w(
-        [&](int i) { return prepared ? prepared_row(weights.row(i)) : weights.row(i); });
+    OperandLoader<kStagedWeights, kOperandBits / kFormat.bits> w([&](int i) {
+      return prepared ? prepared_row(weights.column(i))
+                      : weights.column(i) * w_rows + weights.is_up(i) * up_rows;
+    });
     OperandLoader<kStagedTokens, kOperandBits / kInputBits> x(x_row);
 
     // A lane loads one scale of each operand, and the warp shares them by shuffles.
-    const int lane = lane_index(), w_scale_row = weights.row(first_weight() + lane % 4 * 16);
+    const int lane = lane_index(), w_scale_row = first_weight() + lane % 4 * 16;
     const int x_scale_row = x_row(first_token() + lane);
     [[maybe_unused]] const float* x_scales = static_cast<const float*>(mm.x.scales.values.data);
     u32 w_scale = 0;
@@ -115,13 +120,16 @@ template <StagedMode kMode> class StagedLoop {
       const i64 w_offset = prepared ? k / 128 * i64(mm.n) * 128 + k % 128 : k / 8 * kFormat.bits;
       const i64 x_offset = k / 8 * i64(!kIsGemm && p.spread ? 16 : kInputBits);
       const int eights = lesser(mm.k - k, int(kStepK)) / 8;
-      w.load(mm.w + tile.group * mm.w_group_stride + w_offset, mm.w_stride, eights * kFormat.bits);
+      w.load(mm.w + tile.group * mm.w_group_stride + w_offset, mm.w_stride >> (w_rows - 1),
+             eights * kFormat.bits);
       x.load(mm.x.data + tile.batch * mm.x.group_stride + x_offset, mm.x.stride, eights * kInputBits);
       if constexpr (kFormat.has_scales) {
         const int column = lesser(k + lane / 4 % kScales * 32, mm.k - 1);
         const Scales& of_w = mm.block_scales;
         if (of_w.values.data)
-          w_scale = load_bits(of_w.values, scale_index(of_w, tile.group, w_scale_row, column));
+          w_scale =
+              load_scale_bits(of_w.values, weight_scale_index(of_w, tile.group, weights.column(w_scale_row),
+                                                              weights.is_up(w_scale_row), column));
         if (x_scales) x_scale = x_scales[scale_index(mm.x.scales, tile.batch, x_scale_row, k)];
       }
     };
@@ -134,7 +142,7 @@ template <StagedMode kMode> class StagedLoop {
       sync_block();
       w.store(shared.w, [](const u32* words) { return as_operand<kFormat.dtype>(words); });
       store_input(x, mm.x.dtype, shared.x);
-      const float w_factor = decode_or(1, mm.block_scales.values, w_scale) * doubling;
+      const float w_factor = decode_scale_or_1(mm.block_scales.values, w_scale) * doubling;
       const float x_factor = x_scale;
       sync_block();
       if (k + kStepK < mm.k) load(k + kStepK);

@@ -1,6 +1,5 @@
 // Sums each token's slots, in slot order. A block's x index is the token.
 #pragma once
-#include "numbers/byte_parts.h"
 #include "routing/ids.h"
 #include "steps/params.h"
 
@@ -24,52 +23,49 @@ ITFS_DEVICE int rows_of_slots(const CombineParams& p, int token) {
 }
 
 // A thread takes one vector of each of the token's rows.
-template <bool kBytes> ITFS_DEVICE void combine(const CombineParams& p) {
-  constexpr int kAtOnce = 8, kResults = kBytes ? 2 : 1, kColumns = 8 * kResults;
+ITFS_DEVICE void combine(const CombineParams& p) {
+  constexpr int kAtOnce = 8;
   let_next_kernel_start();
-  const int token = block_x(), vec = block_y() * kCombineThreads / kResults + thread_index(),
-            vecs = p.n / kColumns;
+  const int token = block_x(), vec = block_y() * kCombineThreads + thread_index(), vecs = p.n / 8;
   const int rows = rows_of_slots(p, token);
   const auto address = [&](int row, int vec) {
     return p.parts + row * i64(p.parts_stride) + vec * sizeof(Vec16);
   };
-  float sums[kResults][8] = {};
+  float sums[8] = {};
+  u32 saturated = 0;  // a bit for each column in which a slot's FP16 result was too large to store
   for (int first = 0; first < p.routing.topk; first += kAtOnce) {
     Vec16 parts[kAtOnce] = {};
-    float scales[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = read_lane(rows, first + i);
-      if (row < 0 || vec >= vecs) continue;
-      load_streaming<4>(parts[i].words, address(row, vec));
-      if (kBytes)
-        scales[i] = p.scales[row * i64(p.n / kPartScaleColumns) + vec * kColumns / kPartScaleColumns];
+      if (row >= 0 && vec < vecs) load_streaming<4>(parts[i].words, address(row, vec));
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (first + i >= p.routing.topk) break;
-      if constexpr (kBytes) {
-        add_bytes(parts[i], scales[i], sums);
-      } else {
-        float values[8];
-        unpack_vec(p.dtype, parts[i], values);
+      float values[8];
+      unpack_vec(p.dtype, parts[i], values);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums[0][j] += values[j];
-      }
+      for (int j = 0; j < 8; ++j) sums[j] += values[j];
+      if (p.dtype == kBf16) continue;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) saturated |= (magnitude(values[j]) == kLargestFp16) << j;
     }
-    // Every eight lanes have read a line of each row, and each lane drops one of those.
+    // Every eight lanes have read one cache line of each row, and each of them discards one of those lines.
     sync_warp();
     const int row = read_lane(rows, first + vec % kAtOnce);
     if (p.parts_stride % kLineBytes == 0 && row >= 0 && vec / 8 * 8 < vecs)
       discard_line(address(row, vec / 8 * 8));
   }
-  Vec16* const out = reinterpret_cast<Vec16*>(p.out + token * p.out_stride) + vec * kResults;
 #pragma unroll
-  for (int i = 0; i < kResults; ++i) {
-    Vec16 result = pack_vec(p.dtype, sums[i]);
-    if (kBytes) transpose_words(result);
-    if (vec < vecs) out[i] = result;
+  for (int j = 0; j < 8; ++j) {
+    sums[j] *= p.routing.scale;
+    // A saturated slot leaves the true sum unknown, unless that saturates too.
+    if (saturated >> j & 1 && magnitude(sums[j]) < kLargestFp16) sums[j] = as_float(kNanBits);
   }
+  Vec16 result = pack_vec(p.dtype, sums);
+  if (p.in_register_order) transpose_words(result);
+  if (vec < vecs) reinterpret_cast<Vec16*>(p.out + token * p.out_stride)[vec] = result;
 }
 
 }  // namespace itfs

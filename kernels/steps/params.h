@@ -32,6 +32,9 @@ struct PrepareParams {
   bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
   bool long_blocks;   // two blocks of 8-bit values share a scale
   const int* live_rows;  // if set, the rows from this one on hold nothing
+  // The batched form: each expert has routing.tokens rows, of which this many are live. See
+  // prepare_batched.h.
+  const int* counts;
 };
 
 constexpr int kCombineThreads = 256;
@@ -39,13 +42,14 @@ constexpr int kCombineThreads = 256;
 struct CombineParams {
   Routing routing;
   const int* row_of_pair;  // null: a pair's row is the pair
-  const u8* parts;         // a row of n for each pair, weighted unless they are bytes
-  const float* scales;     // of bytes, and weighted: [pairs, n / kPartScaleColumns]
+  const u8* parts;         // a weighted row of n for each pair
   u8* out;
   i64 out_stride;
   Dtype dtype;
   int n;
   int parts_stride;  // in bytes
+  // Each 32 columns lie as wgmma leaves them: vector q holds columns 2q and 2q + 1 of every eight.
+  bool in_register_order;
 };
 
 }  // namespace itfs

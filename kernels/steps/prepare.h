@@ -29,6 +29,7 @@ ITFS_DEVICE ScaledVec quantize_vec(const Input& x, const float (&values)[8], flo
 // A vector of input as the tensor cores take it. 8-bit values fill half of it. A whole warp calls it.
 ITFS_DEVICE ScaledVec to_operand(const PrepareParams& p, const Input& x, const ScaledVec& raw,
                                  int smooth_index) {
+  if (kFormat.has_groups) return {to_group_operand(x, raw, smooth_index, p.out_dtype)};
   float values[8];
   const float scale = decode_vec(x, raw, smooth_index, values);
   return kFormat.has_narrow_input ? quantize_vec(x, values, scale, p.long_blocks)
@@ -53,12 +54,12 @@ ITFS_DEVICE void store_operand(const PrepareParams& p, int row, int column, i64 
 // Rewrites kUnits vectors of each lane, from column `first`.
 template <int kVecs>
 ITFS_DEVICE void rewrite_vecs(const PrepareParams& p, const Input& x, bool widens, int row, int source,
-                              int expert, int first) {
+                              int expert, int first, int batch = 0) {
   ScaledVec raw[kVecs] = {};
 #pragma unroll
   for (int i = 0; i < kVecs; ++i) {
     const int column = first + i * kLanes * 8;
-    if (column < p.k) raw[i] = fetch_vec(x, 0, source, column);
+    if (column < p.k) raw[i] = fetch_vec(x, batch, source, column);
   }
 #pragma unroll
   for (int i = 0; i < kVecs; ++i) {

@@ -85,6 +85,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   }
 
   ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
+  ITFS_DEVICE bool weighs_input() const { return kRole == kUp && p_.routing.weight_on_input; }
   // A team is the warps that divide K. Teams differ in their columns or, by token, in their slot.
   ITFS_DEVICE int team_column() const {
     return (block_x() << p_.block_shift) + (kByToken ? 0 : team_ << p_.warp_shift);
@@ -122,7 +123,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if (group < 0) return 0;
 #pragma unroll 1
     for (int pair = thread_index(); pair < pairs; pair += kStreamThreads) {
-      const bool hit = id == expert;
+      const bool hit = routing.map.data ? expert_of_id(routing, id) == expert : id == expert;
       if (pair + kStreamThreads < pairs) id = id_of_pair(routing, pair + kStreamThreads);
       if (!hit) continue;
       const int place = add_shared(&shared_.count, pair < own ? kNotFirst + 1 : 1) % kNotFirst;
@@ -138,28 +139,28 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     const int column = team_column();
     const int columns = lesser(greater(mm_.n - column, 0), 1 << p_.warp_shift);
     const int first = columns ? column : 0, second_count = gated() ? columns : greater(columns - 16, 0);
-    work_ = {{first, gated()        ? first + mm_.n
-                     : second_count ? first + 16
-                                    : 0},
+    work_ = {{first, gated() || !second_count ? first : first + 16},
              {lesser(columns, 16), second_count},
-             warp_ - (team_ << p_.split_shift)};
+             warp_ - (team_ << p_.split_shift),
+             gated()};
   }
 
-  // The row of w that a lane looks after outside the mainloop, or -1.
-  ITFS_DEVICE int row_of_lane() const {
+  // Outside the mainloop, each of the first 32 lanes looks after one of the warp's rows. Its column, or -1.
+  ITFS_DEVICE int column_of_lane() const {
     const int lane = lane_index();
     if (lane >= 32 || lane % 16 >= (lane < 16 ? work_.row_counts[0] : work_.row_counts[1])) return -1;
-    return (lane < 16 ? work_.first_rows[0] : work_.first_rows[1]) + lane % 16;
+    return (lane < 16 ? work_.first_columns[0] : work_.first_columns[1]) + lane % 16;
   }
 
   ITFS_DEVICE void prefetch_weights(int group) const {
     if (p_.prefetch_bytes == 0) return;
-    const int lane = lane_index(), row = row_of_lane();
+    const int lane = lane_index(), row = column_of_lane();
     if ((lane & ((1 << p_.split_shift) - 1)) != work_.part || row < 0) return;
     if (mm_.prepared) {
 #pragma unroll 1
       for (int step = lane; step < p_.prefetch_bytes / kStepBytes; step += 32) {
-        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_rows[0] / 32 * 32) * kStepBytes, 32 * kStepBytes);
+        prefetch(mm_.w + (step * i64(mm_.n) + work_.first_columns[0] / 32 * 32) * kStepBytes,
+                 32 * kStepBytes);
       }
     } else {
       prefetch(mm_.w + group * mm_.w_group_stride + row * mm_.w_stride, p_.prefetch_bytes);
@@ -203,12 +204,13 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if constexpr (kRole == kGemm) {
       scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
     } else if (group >= 0) {
-      const int row = row_of_lane();
+      const int column = column_of_lane();
+      const bool is_up = gated() && lane >= 16;
       const Scales& scales = mm_.channel_scales;
-      if (kFormat.has_scales && row >= 0 && scales.values.data) {
-        scale = load_bits(scales.values, group * scales.group_stride + row * scales.row_stride);
-      }
-      if (row >= 0 && mm_.bias.data) bias = load_bits(mm_.bias, group * (mm_.n << gated()) + row);
+      if (kFormat.has_scales && column >= 0 && scales.values.data)
+        scale = load_scale_bits(scales.values, weight_scale_index(scales, group, column, is_up));
+      if (column >= 0 && mm_.bias.values.data)
+        bias = load_bits(mm_.bias.values, weight_scale_index(mm_.bias, group, column, is_up));
     }
     if constexpr (kRole == kUp) {
       if (mm_.out_smooth.data && own_column() < mm_.n)
@@ -243,10 +245,13 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     }
     if (lane < 32) {
       shared_.scales[warp_][lane] =
-          kRole == kGemm ? as_float(scale) : decode_or(1, mm_.channel_scales.values, scale);
-      shared_.biases[warp_][lane] = kRole == kGemm ? 0 : decode_or(0, mm_.bias, bias);
+          kRole == kGemm ? as_float(scale) : decode_scale_or_1(mm_.channel_scales.values, scale);
+      shared_.biases[warp_][lane] = kRole == kGemm ? 0 : decode_or(0, mm_.bias.values, bias);
     }
-    if (kIsDown && thread < count) shared_.row_weights[thread] = decode(p_.routing.weights.dtype, factor);
+    if (kIsDown && thread < count) shared_.row_weights[thread] = output_weight(p_.routing, factor);
+    if (weighs_input() && thread < count)
+      shared_.row_weights[thread] =
+          decode(p_.routing.weights.dtype, weight_bits_of_pair(p_.routing, result_row(first + thread)));
     sync_block();
     if constexpr (kByToken) {
       sum_slots(count);
@@ -268,12 +273,14 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
       if (part >> p_.split_shift == 0) sum += shared_.accums[warp + part][token][row];
     }
     if (Loop::kScalesRows) sum *= shared_.row_scales[token];
+    if (weighs_input()) sum *= shared_.row_weights[token];
     return sum * shared_.scales[warp][row] + shared_.biases[warp][row];
   }
 
   ITFS_DEVICE void store(int group, int row, int column, float value) const {
     u8* start = mm_.out + (kRole == kGemm ? group * mm_.out_group_stride : 0) + row * mm_.out_stride;
-    reinterpret_cast<u16*>(start)[column] = pack_pair(mm_.out_dtype, value, 0);
+    reinterpret_cast<u16*>(start)[column] =
+        kRole == kUp ? pack_intermediate(mm_.out_dtype, value, 0) : pack_pair(mm_.out_dtype, value, 0);
   }
 
   ITFS_DEVICE void finish(int group, int first, int count, float smooth) const {
@@ -285,8 +292,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
          token += kStreamThreads >> p_.block_shift) {
       float value = total(team, token, row);
       if (kRole == kDown) value *= shared_.row_weights[token];
-      if (kRole == kUp)
-        value = gate(mm_, value, [&] { return gated() ? total(team, token, row + 16) : 1; }) * smooth;
+      if (kRole == kUp) value = gate(mm_, value, gated() ? total(team, token, row + 16) : 1) * smooth;
       store(group, result_row(first + token), column, value);
     }
   }
@@ -300,7 +306,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     float sum = live ? shared_.row_weights[slot] * total(slot, slot, local) : 0;
 #pragma unroll
     for (int mask = 1; mask < kStreamWarps; mask *= 2) sum += as_float(read_xor_lane(as_bits(sum), mask));
-    if (writes && slot == 0) store(0, block_y(), column, sum);
+    if (writes && slot == 0) store(0, block_y(), column, sum * p_.routing.scale);
   }
 
   const StreamParams& p_;

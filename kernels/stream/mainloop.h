@@ -4,6 +4,7 @@
 // A dot product allows any order of K that both operands share, so a lane takes adjacent bytes
 // (a piece) and the weights need no shuffling.
 #pragma once
+#include "epilogue/gate.h"
 #include "numbers/tile_cursor.h"
 #include "stream/x_rows.h"
 
@@ -13,9 +14,10 @@ constexpr int kStepBytes = kStep * kFormat.bits / 8;
 
 // One warp's share of a matmul: two tiles of 16 weight rows, and every (1 << split_shift)th batch of K.
 struct WarpWork {
-  int first_rows[2];
+  int first_columns[2];
   int row_counts[2];  // 0: the tile is idle
   int part;           // which batch is its first
+  bool gated;         // the second tile has the up rows of the first one's columns
 };
 
 template <int kRows, StreamForm kForm> class StreamLoop {
@@ -45,13 +47,15 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     const u8* start = mm.w + work.part * kBatchSteps * step_stride() + quarter * kPieceWords * 4;
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
+      const bool is_up = tile && work.gated;
       ends_[tile] = work.row_counts[tile] ? mm.k - quarter * kPieceVecs * 8 : 0;
-      scale_indices_[tile] = scale_index(mm.block_scales, 0, work.first_rows[tile], 0);
+      scale_indices_[tile] = weight_scale_index(mm.block_scales, 0, work.first_columns[tile], is_up);
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
         const int row =
-            work.first_rows[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
-        rows_[tile][r] = start + u32(is_prepared() ? prepared_row(row) : row) * u64(u32(mm.w_stride));
+            work.first_columns[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
+        rows_[tile][r] = start + u32(is_prepared() ? prepared_row(row) : row) * u64(u32(mm.w_stride)) +
+                         (is_up ? mm.w_up_offset : 0);
       }
     }
 #pragma unroll
@@ -122,15 +126,15 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       const int block = column >> (kIsFine ? scales.column_shift : kScaleShift);
 #pragma unroll
       for (int tile = 0; tile < 2; ++tile) {
-        scale_bits_[2 * i + tile] =
-            load_bits(scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
+        scale_bits_[2 * i + tile] = load_scale_bits(
+            scale_array(), scale_indices_[tile] + (kIsGemm ? block * scales.column_stride : block));
       }
     }
   }
 
   ITFS_DEVICE Array scale_array() const {
     const Array& scales = p_.mm.block_scales.values;
-    return {scales.data, !kIsGemm && scales.dtype == kBf16 ? kBf16 : kFp32};
+    return {scales.data, kIsGemm ? kFp32 : scales.dtype};
   }
 
   template <int kLiveTiles> ITFS_DEVICE void multiply(const Rows& rows, int step) {
@@ -153,7 +157,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
         const int tile = i % 2, t = i / 8, j = i / 2 % 4;
         const float x_scale = x_scales[kRows == 1 ? 0 : t * kMmaTokens + mma_accum_token(lane, j)];
         accums[tile][t][j] +=
-            parts[tile][t][j] * (decode(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
+            parts[tile][t][j] * (decode_scale(scale_array().dtype, scale_bits_[2 * block + tile]) * x_scale);
       }
     }
   }

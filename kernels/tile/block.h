@@ -94,17 +94,19 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
     return {0, consumer * half, lesser(greater(blocks - consumer * half, 0), half), false};
   }
 
-  // The output column, and the row of w, behind row i of a stage's weights.
+  // The output column behind row i of a stage's weights, and whether that row is the column's up projection.
   ITFS_DEVICE int column_of(const Tile& tile, int i) const {
     return first_column(tile) + (kEpilogue == kGated ? i / kWidth * kColumns + i % kColumns : i);
   }
-  ITFS_DEVICE int weight_row(const Tile& tile, int i) const {
-    return weight_row_of(column_of(tile, i), n(), kEpilogue == kGated && i % kWidth >= kColumns);
+  static ITFS_DEVICE bool is_up_row(int i) { return kEpilogue == kGated && i % kWidth >= kColumns; }
+
+  // The scale or bias of row i. Rows past the last get the last one's, as any other could be another expert's
+  // NaN.
+  ITFS_DEVICE int index_in(const Scales& scales, const Tile& tile, int i) const {
+    return weight_scale_index(scales, tile.group, lesser(column_of(tile, i), n() - 1), is_up_row(i));
   }
-  // Of the first step. Rows past the last get the last one's, as any other could be another expert's NaN.
   ITFS_DEVICE int block_scale_index(const Tile& tile, int i) const {
-    const int row = lesser(weight_row(tile, i * kScaleRows), (n() << (kEpilogue == kGated)) - 1);
-    return scale_index(p.mm.block_scales, tile.group, row, 0);
+    return index_in(p.mm.block_scales, tile, i * kScaleRows);
   }
 };
 

@@ -1,6 +1,6 @@
 // The end of a tile: each consumer warp finishes its own 16 rows of a block and stores them.
 #pragma once
-#include "tile/byte_results.h"
+#include "tile/block.h"
 
 namespace itfs {
 
@@ -22,8 +22,7 @@ ITFS_DEVICE void scale_and_bias(const Slot& slot, int share, bool has_bias,
 
 template <class Block> class TileEpilogue {
   static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns, kBlocks = Block::kOwnBlocks;
-  static constexpr bool kRequantizes = kByteOperands && Block::kIsUp,
-                        kByteResult = Block::kEpilogue == kByteParts;
+  static constexpr bool kRequantizes = kByteOperands && Block::kIsUp;
   static constexpr int kElementBytes = result_size(Block::kEpilogue);
   static constexpr int kPassBytes = store_bytes(Block::kEpilogue, Block::kWidth),
                        kPassColumns = kPassBytes / kElementBytes, kPasses = kColumns / kPassColumns;
@@ -38,20 +37,15 @@ template <class Block> class TileEpilogue {
   // `blocks` is how many of the consumer's blocks reach this warp's rows.
   ITFS_DEVICE void finish(const Slot& slot, const ConsumerSlice& slice, int blocks, Accums& accums) {
     slice_ = slice;
+    if (Block::kIsUp && block_.p.mm.row_weights) weigh_input(slot.tile, accums);
     if (block_.p.is_affine && blocks)
-      scale_and_bias(slot, slice.share, !kIsGemm && block_.p.mm.bias.data, accums);
+      scale_and_bias(slot, slice.share, !kIsGemm && block_.p.mm.bias.values.data, accums);
     if constexpr (kRequantizes) requantize(slot, blocks, accums);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       if (b >= blocks) break;
-      if constexpr (kByteResult) {
-        const Tile tile = slot.tile;
-        store_as_bytes(block_.p.mm, tile, first_row(b), first_column(tile),
-                       own_row_weight(slot, first_row(b)), accums[b]);
-      } else {
-        if (!kRequantizes) transform(slot, first_row(b), accums[b]);
-        store_through_buffer(slot, b, accums[b]);
-      }
+      if (!kRequantizes) transform(slot, first_row(b), accums[b]);
+      store_through_buffer(slot, b, accums[b]);
     }
   }
 
@@ -67,6 +61,17 @@ template <class Block> class TileEpilogue {
   // A piece is 16 rows of kPassBytes.
   ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
 
+  // Few models weigh an expert's input, so the slot has no room for up's row weights.
+  ITFS_DEVICE void weigh_input(const Tile& tile, Accums& accums) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int row = lesser(first_row(i / 2) + lane_index() / 4 + i % 2 * 8, tile.rows - 1);
+      const float weight = block_.p.mm.row_weights[tile.first_row + row];
+#pragma unroll
+      for (int j = 0; j < kWidth / 4; ++j) accums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= weight;
+    }
+  }
+
   ITFS_DEVICE void transform(const Slot& slot, int row, float (&values)[kWidth / 2]) {
     const int lane = lane_index();
     if constexpr (Block::kIsUp) {
@@ -79,8 +84,9 @@ template <class Block> class TileEpilogue {
   }
 
   ITFS_DEVICE void activate_and_smooth(const Slot& slot, float* values) const {
-    gate<kColumns / 2>(block_.p.mm, values,
-                       [&](int i) { return Block::kEpilogue == kGated ? values[kColumns / 2 + i] : 1; });
+    gate<kColumns / 2, Block::kEpilogue == kGated>(block_.p.mm, values, [&](int i) {
+      return Block::kEpilogue == kGated ? values[kColumns / 2 + i] : 1;
+    });
     if (!block_.has_column_factors()) return;
     const float* factors = slot.input.factors + slice_.share * kColumns + lane_index() % 4 * 2;
 #pragma unroll
@@ -109,8 +115,10 @@ template <class Block> class TileEpilogue {
       if (kShares && lane % 4 == 0) mailbox[warp_][lane + i] = largest[i / 2][i % 2];
     }
     if (kShares) sync_warps(1 + warp_ % 4, 2);
-    float* const scales =
-        mm.out_scales + column / kScaleBlock * i64(scale_pitch(mm.groups.rows)) + slot.tile.first_row;
+    float* const scales = mm.out_scales +
+                          (slot.tile.batch * ceil_div(u32(mm.n), kScaleBlock) + column / kScaleBlock) *
+                              i64(scale_pitch(mm.groups.rows)) +
+                          slot.tile.first_row;
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
       const float other = kShares && slice_.has_neighbour ? mailbox[warp_ ^ 4][lane / 4 * 4 + i] : 0;
@@ -139,7 +147,9 @@ template <class Block> class TileEpilogue {
       for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kBf16>(values[2 * i], values[2 * i + 1]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kFp16>(values[2 * i], values[2 * i + 1]);
+      for (int i = 0; i < kColumns / 4; ++i)
+        words[i] = Block::kIsUp ? pack_intermediate(kFp16, values[2 * i], values[2 * i + 1])
+                                : pack_pair<kFp16>(values[2 * i], values[2 * i + 1]);
     }
   }
 

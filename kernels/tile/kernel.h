@@ -35,7 +35,7 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
 template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (is_elected()) {
     const bool has_map = warp == kMapOfW || (warp == kMapOfX && !block.gathers()) ||
-                         (warp == kMapOfOut && Block::kEpilogue != kByteParts);
+                         (warp == kMapOfOut && Block::kEpilogue != kDirect);
     if (has_map) prefetch_map(block.p.maps[warp]);
     make_barriers(block, warp);
   }
@@ -90,15 +90,13 @@ template <int kWidth> ITFS_DEVICE void tile_gemm(const TileParams& p) {
 template <bool kProduces, EpilogueKind kEpilogue, int kWidth>
 ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter) {
   ITFS_DYNAMIC_SHARED(TileControl, control);
-  if constexpr (kByteOperands || kEpilogue != kByteParts) {
-    const TileBlock<kEpilogue, kWidth> block{p, control[0]};
-    set_up(block, warp);
-    if constexpr (kProduces) {
-      produce(block, warp);
-    } else {
-      if (!is_up(kEpilogue)) counter.report(p);  // only now, so that the producers need not wait for it
-      consume(block, warp, counter);
-    }
+  const TileBlock<kEpilogue, kWidth> block{p, control[0]};
+  set_up(block, warp);
+  if constexpr (kProduces) {
+    produce(block, warp);
+  } else {
+    if (!is_up(kEpilogue)) counter.report(p);  // only now, so that the producers need not wait for it
+    consume(block, warp, counter);
   }
 }
 
@@ -129,12 +127,9 @@ template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer&
   if (p.down_is_short) {
     p.down.part_steps == 1 ? run_short_down<kProduces, 1>(p.down, warp, counter)
                            : run_short_down<kProduces, kShortSteps>(p.down, warp, counter);
-  } else if (p.down_epilogue == kPlain) {
+  } else {
     p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, counter)
                         : run_matmul<kProduces, kPlain, 64>(p.down, warp, counter);
-  } else {
-    p.down_width == 128 ? run_matmul<kProduces, kByteParts, 128>(p.down, warp, counter)
-                        : run_matmul<kProduces, kByteParts, 64>(p.down, warp, counter);
   }
 }
 

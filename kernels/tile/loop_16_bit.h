@@ -20,6 +20,7 @@ template <class Block> class Loop16Bit {
     const auto step = [&](bool add) {
       const int stage = stages_.index();
       if (!is_full) stages_.wait_full();
+      stages_.fence_gathered_rows();
       wgmma_fence();
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b)

@@ -56,6 +56,7 @@ template <class Block> class Loop8Bit {
       } else if (!is_full) {
         stages_.wait_full();
       }
+      if (!kWidensWeights) stages_.fence_gathered_rows();  // take_widened() has the same fence
       Factors factors;
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
@@ -87,6 +88,7 @@ template <class Block> class Loop8Bit {
         for (int i = 0; i < 2; ++i) {
           if (b == 0) {
             stages_.wait_full();
+            stages_.fence_gathered_rows();
             stages[i] = stages_.index(), addresses[i] = stages_.address();
             stages_.next();
           }

@@ -4,8 +4,8 @@
 #include "common/pipeline.h"
 #include "formats/format.h"
 
-// wgmma has no fnuz.
-#define ITFS_HAS_TILE (ITFS_HOPPER && ITFS_FORMAT != ITFS_FP8FNUZ)
+// wgmma has no fnuz, and this mainloop no scales for each row.
+#define ITFS_HAS_TILE (ITFS_HOPPER && ITFS_FORMAT != ITFS_FP8FNUZ && !ITFS_FORMAT_GROUPS)
 
 namespace itfs {
 
@@ -27,7 +27,9 @@ constexpr int kScaleRows = 64;    // of weights, that must share a block scale
 constexpr int kTableSteps = 128;  // whose scales of the weights fit in a slot
 constexpr int kWeightStepBytes = kTileStepBytes * kFormat.bits / bits_of(kOperand);
 
-enum EpilogueKind : int { kPlain, kByteParts, kGated, kUngated };
+// kDirect is the short down's: see direct_store.h. It takes this many columns at a time.
+constexpr int kDirectColumns = 32;
+enum EpilogueKind : int { kPlain, kDirect, kGated, kUngated };
 ITFS_SHARED_CODE bool is_up(EpilogueKind epilogue) { return epilogue >= kGated; }
 // What the two blocks of a cluster share, each loading half for both.
 enum Pairing : int { kAlone, kShareRows, kShareWeights };
@@ -62,7 +64,7 @@ struct TileParams {
 // Both matmuls of a MoE layer, in one launch.
 struct TileLayerParams {
   TileParams up, down;
-  EpilogueKind down_epilogue;
+
   int down_width;
   bool down_is_short;
 };
@@ -81,13 +83,11 @@ ITFS_SHARED_CODE int tile_columns(EpilogueKind epilogue, int width) {
   return epilogue == kGated ? width : 2 * width;
 }
 
-ITFS_SHARED_CODE int result_size(EpilogueKind epilogue) {
-  return kByteOperands && epilogue != kPlain ? 1 : 2;
-}
+ITFS_SHARED_CODE int result_size(EpilogueKind epilogue) { return kByteOperands && is_up(epilogue) ? 1 : 2; }
 
-// Such a tile's results always fit in the store buffers, or need none.
+// Such a tile's results always fit in the store buffers.
 ITFS_SHARED_CODE bool always_stores_whole(EpilogueKind epilogue) {
-  return kByteOperands && (epilogue == kGated || epilogue == kByteParts);
+  return kByteOperands && epilogue == kGated;
 }
 
 // How many bytes of each row a consumer writes, and how many at a time.
@@ -99,7 +99,6 @@ ITFS_SHARED_CODE int store_bytes(EpilogueKind epilogue, int width) {
 }
 // Of one warp.
 ITFS_SHARED_CODE int store_buffer_bytes(EpilogueKind epilogue, int width, int blocks, bool whole) {
-  if (epilogue == kByteParts) return 0;
   return 16 * (whole ? consumer_blocks(width, blocks) * result_bytes(epilogue, width)
                      : store_bytes(epilogue, width));
 }

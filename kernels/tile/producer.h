@@ -15,10 +15,8 @@ template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const 
 }
 
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {
-  if (kIsGemm && block.p.mm.prepared) return {0, block.weight_row(tile, i), step};
-  // The map takes a gated expert's two halves for groups, so that one box holds rows of both.
-  if (Block::kEpilogue == kGated) return {step * kWeightStepBytes, block.column_of(tile, i), 2 * tile.group};
-  return {step * kWeightStepBytes, block.weight_row(tile, i), tile.group};
+  if (kIsGemm && block.p.mm.prepared) return {0, block.column_of(tile, i), step};
+  return {step * kWeightStepBytes, block.column_of(tile, i), tile.group};
 }
 
 // Memory would otherwise idle while the previous kernel ends. Until the routing is known, a MoE layer
@@ -188,7 +186,7 @@ class ScaleCopier {
     copy_float_if(is_float && w_index_ >= 0, x_to + sizeof to.x,
                   static_cast<const float*>(w.values.data) + index);
     if (!is_float && w_index_ >= 0) {
-      to.w[place_ / sizeof(float)] = load_float({w.values.data, kBf16}, index);
+      to.w[place_ / sizeof(float)] = load_scale(w.values, index);
       publish_to_block();
     }
   }

@@ -28,7 +28,8 @@ template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
 // Copies a value for each of a tile's weight rows into one field of the slot's table.
 template <class Block>
 ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, TwoFloats Affine::* field,
-                             const Array& from, int first, int row_stride, float absent) {
+                             const Scales& scales, float absent) {
+  const Array& from = scales.values;
   constexpr int kEach = 2 * Block::kWidth / kLanes;
   const int lane = lane_index();
   float* const to = &(slot.affine[lane / 2].*field).values[lane % 2];
@@ -37,10 +38,7 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, T
     for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = absent;
     return;
   }
-  const int last_row = (block.n() << (Block::kEpilogue == kGated)) - 1;
-  const auto index = [&](int j) {
-    return first + lesser(block.weight_row(tile, j * kLanes) + lane, last_row) * row_stride;
-  };
+  const auto index = [&](int j) { return block.index_in(scales, tile, j * kLanes + lane); };
   if (from.dtype == kFp32) {
 #pragma unroll
     for (int j = 0; j < kEach; ++j)
@@ -49,9 +47,9 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, T
   }
   u32 bits[kEach];
 #pragma unroll
-  for (int j = 0; j < kEach; ++j) bits[j] = load_bits(from, index(j));
+  for (int j = 0; j < kEach; ++j) bits[j] = load_scale_bits(from, index(j));
 #pragma unroll
-  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
+  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode_scale(from.dtype, bits[j]);
 }
 
 template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, const Tile& tile, Slot& slot) {
@@ -69,17 +67,17 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   const int lane = lane_index(), n = block.n();
 #pragma unroll 1
   for (int row = lane; Block::kIsDown && row < tile.rows; row += kLanes) {
-    copy_float(slot.row_weights + row, mm.row_weights + tile.first_row + row);
+    if (mm.row_weights) {
+      copy_float(slot.row_weights + row, mm.row_weights + tile.first_row + row);
+    } else {
+      slot.row_weights[row] = 1;
+    }
   }
   if (block.has_scale_table()) fill_scale_table(block, tile, slot);
   if (block.p.is_affine) {
-    const Scales& scales = mm.channel_scales;
     const float alpha = kIsGemm && mm.alpha ? *mm.alpha : mm.host_alpha;
-    fill_affine(block, tile, slot, &Affine::scales, kByteOperands ? scales.values : Array{},
-                tile.group * scales.group_stride, scales.row_stride, alpha);
-    if (!kIsGemm && mm.bias.data)
-      fill_affine(block, tile, slot, &Affine::biases, mm.bias,
-                  tile.group * (n << (Block::kEpilogue == kGated)), 1, 0);
+    fill_affine(block, tile, slot, &Affine::scales, kByteOperands ? mm.channel_scales : Scales{}, alpha);
+    if (!kIsGemm && mm.bias.values.data) fill_affine(block, tile, slot, &Affine::biases, mm.bias, 0);
   }
 #pragma unroll 1
   for (int i = lane; block.has_column_factors() && i < Block::kTileColumns; i += kLanes) {
@@ -155,7 +153,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
       wait(control.wants_tile, phase);
       index = read_lane(claim(), 0);
     } else {
-      index += clusters;
+      index = cursor.after(index, clusters);
     }
   }
   wait_for_copies();

@@ -3,13 +3,14 @@
 // block is multiplied while the one before is finished.
 #pragma once
 #include "arch/wgmma.h"
+#include "tile/direct_store.h"
 #include "tile/epilogue.h"
 #include "tile/producer.h"
 
 namespace itfs {
 
 // The stages of rows have the first barriers, and those of weights the next.
-template <int kStepCount> struct ShortBlock : TileBlock<kByteParts, kShortWidth> {
+template <int kStepCount> struct ShortBlock : TileBlock<kDirect, kShortWidth> {
   static constexpr int kSteps = kStepCount;
   static_assert(kSteps <= 2, "only the second step may overlap");
   static_assert(kShortRowStages + kShortWeightStages <= kTileMaxStages);
@@ -39,7 +40,7 @@ ITFS_DEVICE void load_short_weights(const Block& block, const Tile& tile, const 
     const int share = i / Block::kSteps, step = i % Block::kSteps;
     if (share == shares) break;
     tma_load<1>(shared_address(block.weights(stage.index, share, step)), block.p.maps[kMapOfW],
-                {block.first_byte(step), block.weight_row(tile, share * Block::kWidth), tile.group}, full,
+                {block.first_byte(step), block.column_of(tile, share * Block::kWidth), tile.group}, full,
                 cache_policy(tile.shared || !block.p.read_once));
   }
 }
@@ -109,19 +110,22 @@ template <class Block> class ShortConsumer {
     const int first_row = u32(warp_) % 4 * 16, place = first_row + tile.first_row % 4u + lane_index() / 4;
     Parts parts;
     RowScales scales;
-    float accums[1][kAccums], weight;
+    float accums[1][kAccums], weights[2];
     const auto take = [&](int b) {
-      weight = own_row_weight(slot, b * kTileBlockRows + first_row);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        weights[i] = slot.row_weights[b * kTileBlockRows + first_row + lane_index() / 4 + i * 8];
       wgmma_wait<0>();
-      release(control_.empty[rows_.index]);
-      rows_.advance(kShortRowStages);
       arrive_at(b == blocks - 1 && lane_index() == 0,
                 shared_address(control_.empty + kShortRowStages + weights_.index));
       add_steps(slot, parts, scales, accums);
+      // The stage also holds the rows' scales, so it is freed only once they have been used.
+      release(control_.empty[rows_.index]);
+      rows_.advance(kShortRowStages);
     };
     const auto store = [&](int b) {
-      store_as_bytes(block_.p.mm, tile, b * kTileBlockRows + first_row,
-                     block_.first_column(tile) + share() * kWidth, weight, accums[0]);
+      store_directly(block_.p.mm, tile, b * kTileBlockRows + first_row,
+                     block_.first_column(tile) + share() * kWidth, weights, accums[0]);
     };
     if (block_.overlap()) clear_overlap();
     start(place, parts, scales);

@@ -21,7 +21,17 @@ template <class Block> class ConsumerStages {
   ITFS_DEVICE u32 address() const { return address_; }  // as operand_address() gives it
 
   ITFS_DEVICE void wait_full() const { wait(block_.control.full[ring_.index], ring_.phase); }
-  ITFS_DEVICE void release(int stage) const { arrive_at(releases_, empty_ + stage * sizeof(Barrier)); }
+  // cp.async writes through the generic proxy and wgmma reads through the async one, so gathered rows need a
+  // fence.
+  ITFS_DEVICE void fence_gathered_rows() const {
+    if (block_.gathers()) fence_proxy_async();
+  }
+
+  // One lane arrives for the warp. The others' reads of the stage's scales must be ordered before that.
+  ITFS_DEVICE void release(int stage) const {
+    if (kByteOperands) sync_warp();
+    arrive_at(releases_, empty_ + stage * sizeof(Barrier));
+  }
 
   ITFS_DEVICE void next() {
     ring_.advance(block_.p.stages);

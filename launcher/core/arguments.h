@@ -62,7 +62,10 @@ template <class Args> Routing routing_of(const Args& a, int global_experts) {
           a.topk,
           a.experts,
           global_experts,
-          u32(ceil_div(u64(1) << 32, a.topk))};
+          u32(ceil_div(u64(1) << 32, a.topk)),
+          {},
+          global_experts,
+          1};
 }
 
 // Copies the caller's struct, which may be of another age. Fields that only a newer caller

@@ -1,4 +1,5 @@
-// The CUDA driver (12.0 or later), found at run time. Calls use the device's primary context.
+// The CUDA driver (12.0 or later), found at run time. A call stays in its caller's context if that is
+// on the right device, and otherwise uses the device's primary one. Kernels belong to no context.
 #pragma once
 #include "driver/driver.h"
 
@@ -33,24 +34,37 @@ struct LaunchConfig {
   X(cuCtxGetCurrent, void**)                                                                              \
   X(cuCtxSetCurrent, void*)                                                                               \
   X(cuThreadExchangeStreamCaptureMode, int*)                                                              \
-  X(cuModuleLoadData, void**, const void*)                                                                \
-  X(cuModuleGetFunction, void**, void*, const char*)                                                      \
-  X(cuFuncSetAttribute, void*, int, int)                                                                  \
+  X(cuCtxGetDevice, int*)                                                                                 \
+  X(cuLibraryLoadData, void**, const void*, int*, void**, u32, int*, void**, u32)                         \
+  X(cuLibraryGetKernel, void**, void*, const char*)                                                       \
+  X(cuKernelGetFunction, void**, void*)                                                                   \
+  X(cuKernelSetAttribute, int, int, void*, int)                                                           \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)                                         \
   X(cuTensorMapEncodeTiled, void*, int, u32, const void*, const u64*, const u64*, const u32*, const u32*, \
     int, int, int, int)
 
+// A context's share of the device, of which only the SMs are asked for.
+struct Resource {
+  int type;
+  u8 internal[92];
+  u32 processors;
+  u8 rest[156];
+};
+constexpr int kProcessorResource = 1;
+
 static struct {
   void* library;
+  int (*cuCtxGetDevResource)(void*, Resource*, int);  // null before CUDA 12.4, which brought green contexts
 #define ITFS_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   ITFS_CUDA_FUNCTIONS(ITFS_DECLARE)
 } api;
 
 struct Device {
   void* context;
-  void* module;
-  int processors;
+  int handle, processors;
 };
+
+static void* module;
 
 static Device devices[kMaxDevices];
 
@@ -71,6 +85,8 @@ inline int load_driver() {
   if (!library) return fail(ITFS_STATUS_DRIVER_ERROR, "the NVIDIA driver is not installed: %s", dlerror());
 #define ITFS_FIND(name, ...) ITFS_TRY(find_symbol(library, #name, api.name));
   ITFS_CUDA_FUNCTIONS(ITFS_FIND)
+  api.cuCtxGetDevResource =
+      reinterpret_cast<decltype(api.cuCtxGetDevResource)>(dlsym(library, "cuCtxGetDevResource"));
   ITFS_CUDA(cuInit, 0);
   api.library = library;
   return 0;
@@ -81,11 +97,10 @@ inline int load_device(int ordinal) {
   Device& device = devices[ordinal];
   if (device.context) return 0;
   ITFS_TRY(load_driver());
-  int handle;
   void* context;
-  ITFS_CUDA(cuDeviceGet, &handle, ordinal);
-  ITFS_CUDA(cuDeviceGetAttribute, &device.processors, kProcessorCount, handle);
-  ITFS_CUDA(cuDevicePrimaryCtxRetain, &context, handle);
+  ITFS_CUDA(cuDeviceGet, &device.handle, ordinal);
+  ITFS_CUDA(cuDeviceGetAttribute, &device.processors, kProcessorCount, device.handle);
+  ITFS_CUDA(cuDevicePrimaryCtxRetain, &context, device.handle);
   store_release(device.context, context);
   return 0;
 }
@@ -114,13 +129,24 @@ class Gpu {
     if (!load_acquire(cuda::devices[device].context)) ITFS_TRY(cuda::load_device(device));
     device_ = device;
     stream_ = stream;
+    const cuda::Device& own = cuda::devices[device];
+    processors_ = own.processors;
     ITFS_CUDA(cuCtxGetCurrent, &previous_);
-    switched_ = previous_ != cuda::devices[device].context;
-    if (switched_) ITFS_CUDA(cuCtxSetCurrent, cuda::devices[device].context);
+    if (previous_ == own.context) return 0;
+    int handle = -1;
+    if (previous_) ITFS_CUDA(cuCtxGetDevice, &handle);
+    switched_ = handle != own.handle;
+    if (switched_) {
+      ITFS_CUDA(cuCtxSetCurrent, own.context);
+    } else if (cuda::api.cuCtxGetDevResource) {
+      cuda::Resource share = {};
+      ITFS_CUDA(cuCtxGetDevResource, previous_, &share, cuda::kProcessorResource);
+      processors_ = share.processors;
+    }
     return 0;
   }
 
-  int processors() const { return cuda::devices[device_].processors; }
+  int processors() const { return processors_; }
 
   int launch(Kernel& kernel, const Shape& shape, const void* parameters, u64 bytes) {
     if (!load_acquire(kernel.functions[device_])) ITFS_TRY(load(kernel));
@@ -149,11 +175,14 @@ class Gpu {
   int load(Kernel& kernel) {
     const Loading loading;
     const cuda::OutsideCapture outside_capture;
-    void*& module = cuda::devices[device_].module;
-    if (!module) ITFS_CUDA(cuModuleLoadData, &module, kBinary);
-    void* function;
-    ITFS_TRY(cuda::check(cuda::api.cuModuleGetFunction(&function, module, kernel.name), kernel.name));
-    if (kernel.shares_sm) ITFS_CUDA(cuFuncSetAttribute, function, cuda::kSharedPercent, 100);
+    if (!cuda::module)
+      ITFS_CUDA(cuLibraryLoadData, &cuda::module, kBinary, nullptr, nullptr, 0, nullptr, nullptr, 0);
+    void *function, *in_context;
+    ITFS_TRY(cuda::check(cuda::api.cuLibraryGetKernel(&function, cuda::module, kernel.name), kernel.name));
+    // This loads the code now, rather than during a launch that is being captured.
+    ITFS_TRY(cuda::check(cuda::api.cuKernelGetFunction(&in_context, function), kernel.name));
+    if (kernel.shares_sm)
+      ITFS_CUDA(cuKernelSetAttribute, cuda::kSharedPercent, 100, function, cuda::devices[device_].handle);
     store_release(kernel.functions[device_], function);
     return 0;
   }
@@ -166,12 +195,13 @@ class Gpu {
   int raise_shared_limit(Kernel& kernel, int bytes) {
     const Loading loading;
     if (bytes <= kernel.shared_limits[device_]) return 0;
-    ITFS_CUDA(cuFuncSetAttribute, kernel.functions[device_], cuda::kMaxDynamicSharedBytes, bytes);
+    ITFS_CUDA(cuKernelSetAttribute, cuda::kMaxDynamicSharedBytes, bytes, kernel.functions[device_],
+              cuda::devices[device_].handle);
     __atomic_store_n(&kernel.shared_limits[device_], bytes, __ATOMIC_RELEASE);
     return 0;
   }
 
-  int device_ = 0;
+  int device_ = 0, processors_ = 0;
   void* stream_ = nullptr;
   void* previous_ = nullptr;
   bool switched_ = false;

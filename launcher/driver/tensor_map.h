@@ -7,29 +7,30 @@
 
 namespace itfs {
 
-// A tensor of [groups][rows][bytes], copied in swizzled boxes.
+// A tensor of [groups][halves][rows][bytes], copied in swizzled boxes. Only gated weights have two halves.
 struct Extent {
   const void* data;
-  i64 bytes, rows, groups, stride, group_stride;
+  i64 bytes, rows, groups, stride, group_stride, half_stride;
 };
 
-inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int box_groups,
+inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int halves,
                   bool fetch_256) {
   constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
   // The stride of an axis of one is never used, but must still look valid.
   const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
-  const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(tensor.groups)};
-  const u64 strides[] = {stride, tensor.groups > 1 ? u64(tensor.group_stride) : stride};
-  const u32 box[] = {u32(box_bytes), u32(box_rows), u32(box_groups)}, steps[] = {1, 1, 1};
-  ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 3, tensor.data, sizes, strides, box, steps, 0,
+  const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(halves), u64(tensor.groups)};
+  const u64 strides[] = {stride, halves > 1 ? u64(tensor.half_stride) : stride,
+                         tensor.groups > 1 ? u64(tensor.group_stride) : stride};
+  const u32 box[] = {u32(box_bytes), u32(box_rows), u32(halves), 1}, steps[] = {1, 1, 1, 1};
+  ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 4, tensor.data, sizes, strides, box, steps, 0,
             box_bytes == 64 ? kSwizzle64 : kSwizzle128, fetch_256 ? kFetch256 : kFetch128, 0);
   return 0;
 }
 
-// The gates and their partners are a group each, so that one copy brings both.
+// One box brings some columns' gate rows, and then their up rows.
 inline Extent weights_of(const Matmul& mm) {
-  return {mm.w,        mm.k * i64(kFormat.bits) / 8, mm.n, mm.groups.count << mm.gated,
-          mm.w_stride, mm.w_group_stride >> mm.gated};
+  return {mm.w,          mm.k * i64(kFormat.bits) / 8, mm.n, mm.groups.count, mm.w_stride, mm.w_group_stride,
+          mm.w_up_offset};
 }
 
 // Of a kernel that takes tensor maps.

@@ -29,6 +29,11 @@ inline const Scales& weight_scales(const Matmul& mm) {
   return mm.block_scales.values.data ? mm.block_scales : mm.channel_scales;
 }
 
+inline int row_scales(const Matmul& mm) {
+  const Scales& scales = weight_scales(mm);
+  return scales.column_stride ? ceil_div(mm.k, 1 << scales.column_shift) : 1;
+}
+
 inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const BulkPlan& plan) {
   const bool by_token = plan.role == kDownByToken;
   const int rows = by_token ? routing.topk : plan.rows;
@@ -153,6 +158,7 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   routing,
                   weight_scales(mm),
                   layout_of(mm, routing, plan),
+                  row_scales(mm),
                   plan.rows,
                   plan.split_shift,
                   __builtin_ctz(columns),
@@ -164,7 +170,8 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   plan.stages,
                   plan.depth,
                   plan.lead};
-  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated, mm.w_stride % 256 == 0));
+  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated,
+                  (mm.w_stride | mm.w_up_offset) % 256 == 0));
   const Shape shape = mapped_shape(gpu.processors(), kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }

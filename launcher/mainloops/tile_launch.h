@@ -15,7 +15,7 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
   const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
   const int box_rows =
-      plan.is_short_down ? plan.width : weight_box_rows(plan.epilogue, plan.width, plan.pairing);
+      plan.epilogue == kDirect ? plan.width : weight_box_rows(plan.epilogue, plan.width, plan.pairing);
   ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : weights_of(mm), kWeightStepBytes,
                   box_rows >> mm.gated, 1 << mm.gated, plan.fetch_256));
   if (!mm.source_rows) {
@@ -23,7 +23,7 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
                     {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
                     kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
   }
-  if (plan.epilogue == kByteParts) return 0;
+  if (plan.epilogue == kDirect) return 0;
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.maps[kMapOfOut],
                 {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
@@ -48,7 +48,7 @@ inline TileParams tile_params(const Matmul& mm, const TilePlan& plan, bool is_pa
   p.pairing = plan.pairing;
   p.x_box_rows = lesser(round_up(mm.groups.rows, 8), kTileBlockRows);
   p.read_once = plan.read_once, p.prefetch_steps = plan.prefetch_steps;
-  p.is_affine = mm.channel_scales.values.data || mm.bias.data || mm.alpha || mm.host_alpha != 1;
+  p.is_affine = mm.channel_scales.values.data || mm.bias.values.data || mm.alpha || mm.host_alpha != 1;
   p.bulk_scales = !plan.only_tile && can_copy_scales_in_bulk(p, is_padded);
   p.only_tile = plan.only_tile, p.row_tile_shift = row_tiles(mm, plan) == 2;
   return p;
@@ -59,7 +59,7 @@ inline i64 most_tiles(const Matmul& mm, const TilePlan& plan) {
 }
 
 inline int shared_bytes(const TilePlan& plan) {
-  if (plan.is_short_down) return sizeof(TileControl) + kShortBytes;
+  if (plan.epilogue == kDirect) return sizeof(TileControl) + kShortBytes;
   return fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
 }
 
@@ -78,8 +78,8 @@ inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {
 inline int launch_tile_layer(Gpu& gpu, const Matmul& up, const Matmul& down, const TilePlan (&plans)[2],
                              TileCounters* counters, bool long_blocks) {
   static Kernel kernel{"itfs_tile_layer"};
-  TileLayerParams p = {tile_params(up, plans[0], true), tile_params(down, plans[1], true), plans[1].epilogue,
-                       plans[1].width, plans[1].is_short_down};
+  TileLayerParams p = {tile_params(up, plans[0], up.groups.layout == kOffsets || up.groups.rows % 4 == 0),
+                       tile_params(down, plans[1], true), plans[1].width, plans[1].epilogue == kDirect};
   ITFS_REQUIRE(!p.down_is_short || p.down.bulk_scales, "the short down has no threads that copy scales");
   p.up.accumulates_two_steps = long_blocks;
   for (int i = 0; i < 2; ++i) {

@@ -8,7 +8,6 @@ namespace itfs {
 constexpr int kTileSharedBytes = 227 * 1024;
 
 struct TileKnobs : KnobLayout {
-  Knob byte_parts = add_switch();
   Knob short_down = add_switch();
   Knob sorted_input = add_switch();
   MatmulKnob blocks = add_for_each_matmul({1, 2, 3});
@@ -27,12 +26,12 @@ struct TilePlan {
   int width, blocks, split;
   Pairing pairing;
   int stages, prefetch_steps;
-  bool stores_whole, only_tile, read_once, fetch_256, is_short_down;
+  bool stores_whole, only_tile, read_once, fetch_256;
 };
 
 inline EpilogueKind epilogue_of(const Matmul& mm) {
   if (mm.activation != kNoActivation) return mm.gated ? kGated : kUngated;
-  return mm.out_dtype == kInt8 ? kByteParts : kPlain;
+  return kPlain;
 }
 // Of a row, as wgmma takes it.
 inline i64 operand_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kOperand)) / 8; }
@@ -42,9 +41,8 @@ inline int steps_of(const Matmul& mm) { return ceil_div(operand_bytes(mm), kTile
 inline bool tile_can_multiply(const Matmul& mm) {
   const Scales& scales = mm.block_scales;
   if (!ITFS_HAS_TILE) return false;
-  return !scales.values.data ||
-         (1 << scales.column_shift == kScaleBlock && 1 << scales.row_shift >= kScaleRows &&
-          (!mm.gated || mm.n % kScaleRows == 0));
+  return !scales.values.data || (1 << scales.column_shift == kScaleBlock &&
+                                 1 << scales.row_shift >= kScaleRows && scales.up_rows % kScaleRows == 0);
 }
 
 inline i64 count_tiles(const Matmul& mm, Load load, int width, int blocks) {
@@ -180,19 +178,20 @@ inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs&
 // The short down takes scales of the weights from one table: by channel, or by block in FP32.
 inline bool can_be_short(const Matmul& mm) {
   const Array& by_block = mm.block_scales.values;
-  return !kWidensWeights && steps_of(mm) <= kShortSteps && !mm.bias.data &&
+  return kByteOperands && !kWidensWeights && steps_of(mm) <= kShortSteps && mm.n % kDirectColumns == 0 &&
+         !mm.bias.values.data &&
          (by_block.data ? by_block.dtype == kFp32 : bool(mm.channel_scales.values.data));
+}
+
+inline TilePlan plan_short_down(const Matmul& mm, Load load, Knobs& knobs) {
+  TilePlan plan = {kDirect, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
+  choose_cache_hints(mm, false, load, knobs, plan);
+  return plan;
 }
 
 inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
                      TilePlan& plan) {
   plan = {epilogue_of(mm)};
-  if (plan.epilogue == kByteParts && can_be_short(mm) && knobs.choose(kTileKnobs.short_down, true)) {
-    plan = {kByteParts, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
-    plan.is_short_down = true;
-    choose_cache_hints(mm, is_gemm, load, knobs, plan);
-    return 0;
-  }
   ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
 
   if (is_gemm)
@@ -235,10 +234,7 @@ inline int describe(const TilePlan& plan, char* text, int size) {
   return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s)",
                   plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
                   plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
-                  plan.epilogue == kByteParts ? ", bytes"
-                  : plan.stores_whole         ? ", stores whole"
-                                              : "",
-                  plan.is_short_down ? ", short" : "");
+                  plan.stores_whole ? ", stores whole" : "", plan.epilogue == kDirect ? ", short" : "");
 }
 
 }  // namespace itfs

@@ -7,38 +7,6 @@ namespace itfs {
 
 inline bool has_group_scales(int rows, int columns) { return rows == 1 && columns; }
 
-// What the GPU kernels don't compute is refused by name, and never ignored.
-inline int check_gpu_serves(const itfs_moe_args& a) {
-  const auto is_plain = [](const void* scales, int dtype) {
-    return !scales || is_one_of(dtype, kFp32, kBf16);
-  };
-  const struct {
-    bool used;
-    const char* name;
-  } options[] = {
-      {a.expert_map != nullptr, "expert_map"},
-      {a.counts != nullptr, "counts (the batched form)"},
-      {a.fc1_zero_point || a.fc2_zero_point, "zero_point"},
-      {a.fc1_global_scale || a.fc2_global_scale, "global_scale"},
-      {a.w1_row_bytes || a.w1_expert_bytes, "w1 that is not contiguous"},
-      {a.w2_row_bytes || a.w2_expert_bytes, "w2 that is not contiguous"},
-      {a.routed_scale != 0, "routed_scale"},
-      {a.weight_on_input != 0, "weight_on_input"},
-      {a.gate_limit != 0, "a gate's limit"},
-      {a.gate_alpha != 0, "a gate's alpha"},
-      {a.up_offset != 0, "a gate's up_offset"},
-      {a.gate_soft_cap || a.up_soft_cap, "a gate's soft_caps"},
-      {a.interleaved != 0, "interleaved"},
-      {a.split_scales != 0, "split_scales (fc1_scale for a gate and an up)"},
-      {!is_plain(a.fc1_scale, a.fc1_scale_dtype), "fc1_scale in FP16, FP8 or E8M0"},
-      {!is_plain(a.fc2_scale, a.fc2_scale_dtype), "fc2_scale in FP16, FP8 or E8M0"},
-      {a.fc1_scale && has_group_scales(a.fc1_block_rows, a.fc1_block_columns), "fc1_scale by groups"},
-      {a.fc2_scale && has_group_scales(a.fc2_block_rows, a.fc2_block_columns), "fc2_scale by groups"},
-  };
-  for (const auto& option : options) ITFS_REQUIRE(!option.used, "%s runs only on the CPU", option.name);
-  return 0;
-}
-
 inline int check_scales(const char* name, const void* scales, int dtype, int rows, int columns, int k) {
   ITFS_REQUIRE(bool(scales) == kFormat.has_scales,
                "%s_scale must be given with quantised weights, and only then", name);
@@ -159,8 +127,7 @@ inline int check_sizes(const itfs_moe_args& a) {
   ITFS_TRY(check_floats("fc1_smooth_scale", a.fc1_smooth_scale, a.fc1_smooth_scale_dtype));
   ITFS_TRY(check_floats("fc2_smooth_scale", a.fc2_smooth_scale, a.fc2_smooth_scale_dtype));
   ITFS_TRY(check_floats("w1_bias", a.w1_bias, a.w1_bias_dtype));
-  ITFS_TRY(check_floats("w2_bias", a.w2_bias, a.w2_bias_dtype));
-  return kIsCpu ? 0 : check_gpu_serves(a);
+  return check_floats("w2_bias", a.w2_bias, a.w2_bias_dtype);
 }
 
 inline int check_batched_memory(const itfs_moe_args& a) {

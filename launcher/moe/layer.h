@@ -1,88 +1,128 @@
-// A MoE call as two matmuls, and the scratch memory between them.
+// A MoE call as two matmuls.
 #pragma once
 #include "mainloops/load.h"
-#include "steps/params.h"
+#include "moe/scratch.h"
 
 namespace itfs {
 
-// Every mainloop uses the same places, so that the size doesn't depend on the tactic.
-struct Scratch {
-  u8* parts;  // each pair's result, [pairs, hidden], and any scales; before that, a rewritten input
-  u8* inner;  // the activations between the matmuls, [pairs, inter], and their scales
-  u8* input;  // each token's quantised input and its scales, for the tile mainloop
-  TileCounters* tile_counters;
-  int *offsets, *source_rows, *row_of_pair;
-  float* row_weights;
-  float* row_scales;  // of an input that has a row for each pair
-  i64 bytes;
-};
-
-// The stride of rows in scratch memory. Each starts a line, if that takes at most `room` more bytes.
-inline int padded(int bytes, int room) {
-  const int stride = round_up(bytes, kLineBytes);
-  return stride - bytes <= room ? stride : bytes;
-}
-
-inline int input_stride(const itfs_moe_args& a) { return padded(a.hidden, a.hidden / 16); }
-inline int inner_stride(const itfs_moe_args& a) { return padded(2 * a.inter, (a.hidden + a.inter) / 16); }
-
-inline Scratch lay_out_scratch(const itfs_moe_args& a) {
-  const i64 pairs = i64(a.tokens) * a.topk;
-  Scratch s;
-  const u64 base = reinterpret_cast<u64>(a.workspace);
-  u64 next = base;
-  const auto take = [&](auto*& pointer, i64 count) {
-    next = round_up(next, 256);
-    pointer = reinterpret_cast<decltype(&*pointer)>(next);
-    next += count * sizeof *pointer;
-  };
-  take(s.parts, pairs * a.hidden * 2);
-  take(s.inner, pairs * inner_stride(a));
-  take(s.input, kFormat.has_narrow_input && kIsHopper
-                    ? a.tokens * (input_stride(a) + ceil_div(a.hidden, kScaleBlock) * i64(4))
-                    : 0);
-  take(s.offsets, a.experts + 1);
-  take(s.tile_counters, 1);
-  take(s.source_rows, pairs);
-  take(s.row_of_pair, pairs);
-  take(s.row_weights, pairs);
-  take(s.row_scales,
-       kFormat.bits < 16 ? i64(scale_pitch(pairs)) * ceil_div(greater(a.hidden, a.inter), kScaleBlock) : 0);
-  s.bytes = next - round_up(base, 256) + 256;
-  return s;
-}
-
-inline i64 workspace_bytes(const itfs_moe_args& a) { return a.tokens ? lay_out_scratch(a).bytes : 0; }
-
 // What uniform routing would give.
 inline Load load_of(const Routing& routing) {
-  float missed = 1, power = 1 - float(lesser(routing.topk, routing.global_experts)) / routing.global_experts;
+  float missed = 1, power = 1 - float(lesser(routing.topk, routing.id_count)) / routing.id_count;
   for (int tokens = routing.tokens; tokens && missed > 1e-6f;
        tokens /= 2, power = greater(power * power, 1e-9f)) {
     if (tokens % 2) missed *= power;
   }
   const int groups = greater(int(routing.experts * (1 - missed) + 0.5f), 1);
-  const i64 rows = i64(routing.tokens) * routing.topk * routing.experts / routing.global_experts;
+  const i64 rows = i64(routing.tokens) * routing.topk * routing.experts / routing.id_count;
   return {groups, int(greater((rows + groups / 2) / groups, i64(1)))};
 }
 
-inline Matmul matmul_of(const itfs_moe_args& a, const void* w, int n, int k, bool gated, Array scales,
-                        int block_rows, int block_columns) {
-  Matmul mm = {static_cast<const u8*>(w), k * i64(kFormat.bits) / 8};
-  mm.w_group_stride = mm.w_stride * (n << gated);
-  mm.n = n, mm.k = k, mm.gated = gated;
+// How the rows of a matrix pair up. w2's don't.
+struct Halves {
+  bool gated, interleaved;
+  bool split;  // the gate and the up projection each have their own scales
+};
+
+// A dense array with a value for each block of n x k weights. A side of 0 means all.
+inline Scales scales_of(Array values, int n, int k, int block_rows, int block_columns, Halves halves) {
   const int columns = block_columns ? ceil_div(k, block_columns) : 1;
-  mm.block_scales.values.dtype = kFp32;
-  Scales& used = block_columns ? mm.block_scales : mm.channel_scales;
-  if (scales.data) used.values = scales;
-  used.group_stride = (block_rows ? ceil_div(n << gated, block_rows) : 1) * columns;
-  if (block_rows) used.row_stride = columns, used.row_shift = __builtin_ctz(block_rows);
-  if (block_columns) used.column_stride = 1, used.column_shift = __builtin_ctz(block_columns);
+  Scales scales = {values, columns << halves.split};
+  scales.column_stride = block_columns > 0,
+  scales.column_shift = block_columns ? __builtin_ctz(block_columns) : kScaleShift;
+  scales.up_stride = halves.split;
+  if (!block_rows) return scales;
+
+  const int half_rows = ceil_div(n, block_rows);
+  scales.group_stride = (halves.split ? 2 * half_rows : ceil_div(n << halves.gated, block_rows)) * columns;
+  scales.row_stride = columns, scales.row_shift = __builtin_ctz(block_rows);
+  if (halves.interleaved && block_rows == 1) {
+    scales.row_stride = 2 * columns, scales.up_stride = columns;
+  } else if (halves.interleaved) {
+    --scales.row_shift;
+  } else if (halves.split) {
+    scales.up_stride = half_rows * columns;
+  } else if (halves.gated) {
+    scales.up_rows = n % block_rows, scales.up_stride = n / block_rows * columns;
+  }
+  return scales;
+}
+
+// What the arguments say of w1, or of w2.
+struct Matrix {
+  const void* values;
+  int n, k;
+  i64 row_bytes, expert_bytes;
+  Halves halves;
+  Array scales;
+  int block_rows, block_columns;
+  const void *zero_points, *global_scales;
+  Array bias;
+};
+
+// Only FP16 scales are sure to keep uint4's weights within FP16's range.
+inline Dtype group_operand(const itfs_moe_args& a) {
+  const bool is_all_fp16 =
+      a.output_dtype == kFp16 && a.fc1_scale_dtype == kFp16 && a.fc2_scale_dtype == kFp16;
+  return kFormat.has_groups && is_all_fp16 ? kFp16 : kBf16;
+}
+
+inline Matmul matmul_of(const itfs_moe_args& a, const Matrix& w) {
+  const Halves halves = w.halves;
+  const i64 stride = w.row_bytes ? w.row_bytes : w.k * i64(kFormat.bits) / 8;
+  Matmul mm = {static_cast<const u8*>(w.values),
+               stride << halves.interleaved,
+               w.expert_bytes ? w.expert_bytes : stride * (w.n << halves.gated),
+               w.n,
+               w.k,
+               halves.gated};
+  mm.w_up_offset = halves.interleaved ? stride : halves.gated * w.n * stride;
+  if (w.scales.data) {
+    (w.block_columns || kFormat.has_groups ? mm.block_scales : mm.channel_scales) =
+        scales_of(w.scales, w.n, w.k, w.block_rows, w.block_columns, halves);
+  }
+  if (!mm.block_scales.values.data) mm.block_scales.values.dtype = kFp32;
+  if (w.global_scales)
+    mm.channel_scales = scales_of({w.global_scales, kFp32}, w.n, w.k, 0, 0,
+                                  {false, false, halves.gated && a.split_global_scale});
+  mm.bias = scales_of(w.bias, w.n, w.k, 1, 0, {halves.gated, halves.interleaved});
+  mm.zero_points = static_cast<const u8*>(w.zero_points);
+  mm.operand = group_operand(a);
   mm.host_alpha = 1;
-  mm.groups = {kOffsets, a.experts, a.tokens * a.topk};
+  mm.groups = {a.counts ? kMasked : kOffsets, a.experts, a.tokens * a.topk};
   mm.out_dtype = Dtype(a.output_dtype);
-  mm.out_stride = n * 2;
+  mm.out_stride = w.n * 2;
   return mm;
+}
+
+inline GateNumbers gate_numbers_of(const itfs_moe_args& a) {
+  constexpr float kNone = __builtin_inff();
+  const float limit = a.gate_limit ? a.gate_limit : kNone;
+  return {!(a.gate_limit || a.gate_alpha || a.up_offset || a.gate_soft_cap || a.up_soft_cap),
+          a.limit_after ? kNone : limit,
+          a.limit_after ? limit : kNone,
+          limit,
+          a.gate_alpha ? a.gate_alpha : 1,
+          a.up_offset,
+          a.gate_soft_cap,
+          a.up_soft_cap};
+}
+
+inline Input input_of(const itfs_moe_args& a) {
+  const Dtype dtype = Dtype(a.hidden_states_dtype);
+  const int size = bits_of(dtype) / 8;
+  Input x = {static_cast<const u8*>(a.hidden_states), dtype, a.hidden_states_stride * size,
+             a.counts ? a.hidden_states_expert_stride * size : 0};
+  if (size == 1) {
+    x.scales = {{a.a8_scale, kFp32},
+                a.counts ? int(a.a8_scale_expert_stride) : 0,
+                int(a.a8_scale_stride),
+                int(a.a8_scale_block_stride),
+                0,
+                kScaleShift};
+  }
+  x.smooth = {a.fc1_smooth_scale, Dtype(a.fc1_smooth_scale_dtype)};
+  x.fixed_scale = static_cast<const float*>(a.per_tensor_quant_scale);
+  return x;
 }
 
 // Both matmuls on 16-bit rows, one for each pair. The many-row mainloops adjust them.
@@ -94,30 +134,58 @@ struct Layer {
 
 inline Layer layer_of(const itfs_moe_args& a) {
   Layer layer = {routing_of(a, a.expert_mask ? a.global_experts : a.experts), lay_out_scratch(a)};
-  const Dtype input = Dtype(a.hidden_states_dtype);
+  Routing& routing = layer.routing;
+  if (a.expert_map)
+    routing.map = {a.expert_map, Dtype(a.expert_map_dtype)}, routing.id_count = a.global_experts;
+  if (a.routed_scale) routing.scale = a.routed_scale;
+  routing.weight_on_input = a.weight_on_input;
 
-  Matmul& up = layer.up =
-      matmul_of(a, a.w1, a.inter, a.hidden, a.gated, {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
-                a.fc1_block_rows, a.fc1_block_columns);
-  up.x = {static_cast<const u8*>(a.hidden_states), input, a.hidden_states_stride * bits_of(input) / 8};
-  if (bits_of(input) == 8)
-    up.x.scales = {{a.a8_scale, kFp32},          0, int(a.a8_scale_stride),
-                   int(a.a8_scale_block_stride), 0, kScaleShift};
-  up.x.smooth = {a.fc1_smooth_scale, Dtype(a.fc1_smooth_scale_dtype)};
-  up.x.fixed_scale = static_cast<const float*>(a.per_tensor_quant_scale);
-  up.bias = {a.w1_bias, Dtype(a.w1_bias_dtype)};
-  up.activation = Activation(a.activation);
+  Matmul& up = layer.up = matmul_of(a, {a.w1,
+                                        a.inter,
+                                        a.hidden,
+                                        a.w1_row_bytes,
+                                        a.w1_expert_bytes,
+                                        {bool(a.gated), bool(a.interleaved), bool(a.split_scales)},
+                                        {a.fc1_scale, Dtype(a.fc1_scale_dtype)},
+                                        a.fc1_block_rows,
+                                        a.fc1_block_columns,
+                                        a.fc1_zero_point,
+                                        a.fc1_global_scale,
+                                        {a.w1_bias, Dtype(a.w1_bias_dtype)}});
+  up.x = input_of(a);
+  up.activation = Activation(a.activation), up.gate = gate_numbers_of(a);
   up.out_smooth = {a.fc2_smooth_scale, Dtype(a.fc2_smooth_scale_dtype)};
   up.out = layer.scratch.inner;
+  // h can be far larger than the input and the result, so it is bf16 unless FP16 must be multiplied.
+  if (kFormat.bits < 16) up.out_dtype = up.operand;
 
-  Matmul& down = layer.down =
-      matmul_of(a, a.w2, a.hidden, a.inter, false, {a.fc2_scale, Dtype(a.fc2_scale_dtype)}, a.fc2_block_rows,
-                a.fc2_block_columns);
-  down.x = {up.out, up.out_dtype, up.out_stride};
-  down.bias = {a.w2_bias, Dtype(a.w2_bias_dtype)};
+  Matmul& down = layer.down = matmul_of(a, {a.w2,
+                                            a.hidden,
+                                            a.inter,
+                                            a.w2_row_bytes,
+                                            a.w2_expert_bytes,
+                                            {},
+                                            {a.fc2_scale, Dtype(a.fc2_scale_dtype)},
+                                            a.fc2_block_rows,
+                                            a.fc2_block_columns,
+                                            a.fc2_zero_point,
+                                            a.fc2_global_scale,
+                                            {a.w2_bias, Dtype(a.w2_bias_dtype)}});
   down.activation = kNoActivation;
   down.out = layer.scratch.parts;
+  if (a.counts) {
+    up.out_group_stride = a.tokens * up.out_stride;
+    down.out = static_cast<u8*>(a.output), down.out_stride = a.output_stride * 2;
+    down.out_group_stride = a.output_expert_stride * 2;
+  }
+  down.x = {up.out, up.out_dtype, up.out_stride, up.out_group_stride};
   return layer;
+}
+
+// What the plan expects of a call.
+inline Load load_of(const itfs_moe_args& a, const Layer& layer) {
+  if (!a.counts) return load_of(layer.routing);
+  return {a.experts, greater(a.expected_rows ? lesser(a.expected_rows, a.tokens) : a.tokens, 1)};
 }
 
 }  // namespace itfs

@@ -32,8 +32,9 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   const bool can_sum = routing.topk <= kStreamWarps && !has_fine_scales(plan.layer.down);
   const bool is_short =
       plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
-  const bool by_token =
-      can_sum && knobs.choose(kStreamKnobs.sums_slots, routing.tokens == 1 && !routing.mask.data && is_short);
+  const bool by_token = can_sum && knobs.choose(kStreamKnobs.sums_slots,
+                                                routing.tokens == 1 && routing.id_count == routing.experts &&
+                                                    !routing.mask.data && is_short);
   plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
   plan.stream[1] =
       plan_stream(plan.layer.down, by_token ? kDownByToken : kDown, routing, load, processors, knobs);
@@ -46,13 +47,9 @@ inline bool prefers_sorted_input(const Matmul& up, Load load) {
   return load.rows > 96 && up.n << up.gated >= (kByteOperands ? 2048 : 8192);
 }
 
-// Results that L2 can't hold go to memory and back, which for narrow experts takes longer than reading
-// their weights. As bytes they gain an error that is small beside that of 8-bit activations.
-inline bool prefers_byte_parts(const Matmul& down, Load load) {
-  const i64 bytes = i64(load.groups) * load.rows * down.n * 2;
-  // The narrowest experts gain some 3% or more well before that.
-  if (can_be_short(down) && load.rows >= 16) return bytes >= 8 << 20;
-  return bytes > 24 << 20 && down.k <= 4096;
+// The short down pays once there are results enough to keep its pipeline full.
+inline bool prefers_short_down(const Matmul& down, Load load) {
+  return load.rows >= 16 && i64(load.groups) * load.rows * down.n * 2 >= 8 << 20;
 }
 
 // Where the tile kernel is the other choice. Streaming starts sooner but reads a little more slowly, and
@@ -68,27 +65,33 @@ inline int most_streamed_rows(const Layer& layer, Load load) {
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
   plan.layer = layer_of(a), plan.sorts_input = false;
   const Layer& layer = plan.layer;
-  const Load load = load_of(layer.routing);
+  const Load load = load_of(a, layer);
   const bool can_tile =
       tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kFormat.has_narrow_input && a.a16);
-  const bool few_rows =
-      a.tokens * a.topk <= kStreamMaxPairs && load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
+  const bool few_rows = !a.counts && a.tokens * a.topk <= kStreamMaxPairs &&
+                        load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
 
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
+    ITFS_REQUIRE(!a.counts, "the stream mainloop does not take the batched form");
     ITFS_TRY(plan_streams(plan, load, processors, knobs));
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
-    if (kByteOperands && !a.batch_invariant && a.hidden % kPartScaleColumns == 0 &&
-        knobs.choose(kTileKnobs.byte_parts, prefers_byte_parts(layer.down, load)))
-      plan.layer.down.out_dtype = kInt8;
-    ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+    // The short down's bits differ where its last step overlaps, and its results need combine to reorder
+    // them.
+    if (!a.batch_invariant && !a.counts && can_be_short(layer.down) &&
+        knobs.choose(kTileKnobs.short_down, prefers_short_down(layer.down, load))) {
+      plan.tile[1] = plan_short_down(layer.down, load, knobs);
+    } else {
+      ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+    }
     // Smoothing differs by expert, so each pair needs its own row anyway.
     plan.sorts_input =
-        layer.up.x.smooth.data || knobs.choose(kTileKnobs.sorted_input, prefers_sorted_input(layer.up, load));
+        !a.counts && (layer.up.x.smooth.data ||
+                      knobs.choose(kTileKnobs.sorted_input, prefers_sorted_input(layer.up, load)));
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
     plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);

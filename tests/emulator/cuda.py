@@ -40,18 +40,19 @@ class TensorMap(NamedTuple):
 
 
 class CudaDriver(Driver):
-    """A device's context is its ordinal plus one."""
+    """A device's primary context is its ordinal plus one. Any other is that plus 256 for each of its SMs."""
 
     def __init__(self, arch: str, processors: int) -> None:
         self.tensor_maps: list[TensorMap] = []
+        self.launch_contexts: list[int] = []
         self._thread = threading.local()
-        self._shared_limits: dict[int, int] = {}
+        self._shared_limits: dict[tuple[int, int], int] = {}
         super().__init__(arch, processors)
 
     @property
     def current_device(self) -> int | None:
         context = getattr(self._thread, "context", None)
-        return context - 1 if context else None
+        return context % 256 - 1 if context else None
 
     @exported(c_uint32)
     def cuInit(self, flags: int) -> None:
@@ -87,34 +88,48 @@ class CudaDriver(Driver):
     def cuThreadExchangeStreamCaptureMode(self, mode: Any) -> None:
         mode[0], self._thread.mode = getattr(self._thread, "mode", 0), mode[0]
 
+    @exported(IntPointer)
+    def cuCtxGetDevice(self, device: Any) -> None:
+        require(self.current_device is not None, "no context is current")
+        device[0] = self.current_device
+
+    @exported(c_void_p, POINTER(c_uint32), c_int)
+    def cuCtxGetDevResource(self, context: int, resource: Any, kind: int) -> None:
+        require(kind == 1, f"unknown resource {kind}")
+        resource[24] = context // 256 or self.processors
+
     @exported(HandlePointer, c_void_p)
-    def cuModuleLoadData(self, module: Any, image: int) -> None:
-        device = self.current_device
-        assert device is not None, "no context is current"
-        module[0] = self._load_module(image, device)
+    def cuLibraryLoadData(self, library: Any, image: int) -> None:
+        library[0] = self._load_module(image, None)
 
     @exported(HandlePointer, c_void_p, c_char_p)
-    def cuModuleGetFunction(self, function: Any, module: int, name: bytes) -> None:
-        function[0] = self._find_function(module, name)
+    def cuLibraryGetKernel(self, kernel: Any, library: int, name: bytes) -> None:
+        kernel[0] = self._find_function(library, name)
 
-    @exported(c_void_p, c_int, c_int)
-    def cuFuncSetAttribute(self, function: int, attribute: int, value: int) -> None:
+    @exported(HandlePointer, c_void_p)
+    def cuKernelGetFunction(self, function: Any, kernel: int) -> None:
+        require(self.current_device is not None, "no context is current")
+        function[0] = -kernel  # which no launch takes
+
+    @exported(c_int, c_int, c_void_p, c_int)
+    def cuKernelSetAttribute(self, attribute: int, value: int, function: int, device: int) -> None:
         if attribute == _SHARED_PERCENT:
             return
         require(attribute == _MAX_DYNAMIC_SHARED_BYTES, f"unknown attribute {attribute}")
         require(value <= _MOST_SHARED_BYTES.get(self.arch, 227 * 1024), f"{value} bytes of shared memory")
-        self._shared_limits[function] = value
+        self._shared_limits[function, device] = value
 
     @exported(POINTER(_LaunchConfig), c_void_p, HandlePointer, HandlePointer)
     def cuLaunchKernelEx(self, pointer: Any, function: int, parameters: Any, extra: Any) -> None:
         config = pointer[0]
+        self.launch_contexts.append(self._thread.context)
         attributes = {a.id: a.value[:3] for a in config.attributes[: config.attribute_count]}
         require(not attributes or self.arch != "sm_80", "sm_80 has neither clusters nor overlapping launches")
         require(attributes.keys() <= {_CLUSTER_SIZE, _MAY_OVERLAP}, f"unknown attributes in {attributes}")
         cluster, *others = attributes.get(_CLUSTER_SIZE, (1, 1, 1))
         require(1 <= cluster <= 8 and others == [1, 1], f"a cluster of {cluster} x {others}")
         require(config.grid[0] % cluster == 0, "the grid is not whole clusters")
-        allowed = self._shared_limits.get(function, _DEFAULT_SHARED_BYTES)
+        allowed = self._shared_limits.get((function, self.current_device), _DEFAULT_SHARED_BYTES)
         require(config.shared_bytes <= allowed, f"{config.shared_bytes} bytes of shared memory, of {allowed}")
         # A tensor map is aligned to 64 bytes, which moves the parameter from where `extra` would put it.
         has_tensor_maps = self._functions[function - 1].name.startswith(("itfs_tile", "itfs_stream_bulk"))
@@ -149,7 +164,7 @@ class CudaDriver(Driver):
         }
         for limit, holds in limits.items():
             require(holds, f"{limit}: {tensor_map}")
-        require((dtype, steps) == (0, [1, 1, 1]), "hopper.h emulates only dense boxes of bytes, of rank 3")
+        require((dtype, steps) == (0, [1] * 4), "hopper.h emulates only dense boxes of bytes, of rank 4")
         fields = (address, *sizes, *strides, *box, _SWIZZLE_BYTES[swizzle])
         (c_uint64 * len(fields)).from_address(out)[:] = fields
         self.tensor_maps.append(tensor_map)

@@ -35,7 +35,7 @@ class Function:
     name: str
     config: Config | None  # None for a real binary
     image: int  # the binary's address
-    device: int
+    device: int | None  # None for a kernel that any device can run
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Driver:
         self.edits: tuple[Edit, ...] = ()
         self.runs_kernels = True  # or else launches are only checked and recorded
         self.seed = 0  # of the order in which warps run and copies land
-        self._modules: list[tuple[int, int]] = []  # (image, device)
+        self._modules: list[tuple[int, int | None]] = []  # (image, device)
         self._functions: list[Function] = []
         self._last_error = ctypes.create_string_buffer(4096)
 
@@ -111,7 +111,7 @@ class Driver:
 
         return ctypes.CFUNCTYPE(ctypes.c_int64, *method.argument_types)(call)
 
-    def _load_module(self, image: int, device: int) -> int:
+    def _load_module(self, image: int, device: int | None) -> int:
         require(image % 8 == 0, "the image is misaligned")
         self._modules.append((image, device))
         return len(self._modules)
@@ -133,7 +133,7 @@ class Driver:
         return ctypes.string_at(extra[1], ctypes.c_size_t.from_address(extra[3]).value)
 
     def _start(self, launch: Launch, device: int | None) -> None:
-        require(launch.function.device == device, "the function belongs to another device")
+        require(launch.function.device in (None, device), "the function belongs to another device")
         require(min(*launch.grid, *launch.block) >= 1, f"an empty grid or block: {launch}")
         require(launch.grid[0] < 2**31 and max(launch.grid[1:]) < 2**16, f"too large a grid: {launch}")
         require(launch.block[0] * launch.block[1] * launch.block[2] <= 1024, f"too large a block: {launch}")

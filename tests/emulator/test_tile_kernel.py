@@ -94,7 +94,6 @@ def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
         "prefetch 4",
         "stores whole",
         "sorted",
-        "bytes)",
         "short",
     )
     for way in ways:

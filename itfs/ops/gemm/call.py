@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from itfs.abi import Dtype, Layout
 from itfs.ops import checks
-from itfs.ops.gemm.checks import SELECTORS, check_group_starts, mm_problem, scaled_problem
+from itfs.ops.gemm.checks import SELECTORS, mm_problem, scaled_problem
 from itfs.runtime import calls, memory, tracing
 from itfs.runtime.call_cache import CallCache
 from itfs.runtime.memory import SUSPECT_BELOW, address
@@ -127,8 +127,6 @@ def _scaled_gemm(
             problem = scaled_problem(operands, out, layout, selector, expected_m)
             prepared = _cache.add(key, tensors, _prepare(problem, "lhs[0]", "rhs[0]"))
     selector_at = 0 if selector is None else address(SELECTORS[layout], selector)
-    if layout is _CONTIGUOUS and selector is not None and prepared.call.on_cpu_target:
-        check_group_starts(selector, len(b))
     return _launch(
         prepared, a, address("lhs[1]", a_scale), b, address("rhs[1]", b_scale), 0, selector_at, out
     )

@@ -120,14 +120,3 @@ def _scale_strides(field: str, name: str, scale: Tensor, shape: list[int]) -> di
 
 def _strides(field: str, strides: list[int]) -> dict[str, int]:
     return {f"{field}_stride": strides[-1], f"{field}_group_stride": strides[0] if len(strides) > 1 else 0}
-
-
-def check_group_starts(m_indices: Tensor, groups: int) -> None:
-    """Reads the indices, so it is for the CPU only. A GPU would leave some of such rows uncomputed."""
-    rows = ((m_indices >= 0) & (m_indices < groups)).nonzero().flatten()
-    clashes = rows[1:][(m_indices[rows].diff() != 0) & ((rows // 128).diff() == 0)]
-    if len(clashes):
-        raise ValueError(
-            f"m_indices must start each group at a multiple of 128, got one at row {int(clashes[0])}. "
-            "Pad with -1, or pass offsets instead."
-        )

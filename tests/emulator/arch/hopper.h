@@ -224,7 +224,7 @@ struct Box {
 // A TensorMap, as the stand-in driver encodes it.
 struct MapFields {
   u8* data;
-  u64 sizes[3], strides[2], box[3], swizzle_bytes;
+  u64 sizes[4], strides[3], box[4], swizzle_bytes;
 };
 
 inline u32 swizzled(u32 address, u32 span) { return address ^ (address / 128 % (span / 16)) * 16; }
@@ -235,10 +235,13 @@ template <class Visit> void for_each_vec(const TensorMap& tensor_map, Box box, u
   if (start % 128 || (box.byte | map.sizes[0]) % 16) fail("a misaligned box");
   for (u64 row = 0; row < map.box[1] * map.box[2]; ++row) {
     for (u64 byte = 0; byte < map.box[0]; byte += 16) {
-      const u64 at[] = {box.byte + byte, box.row + row % map.box[1], box.group + row / map.box[1]};
-      const bool is_inside = at[0] < map.sizes[0] && at[1] < map.sizes[1] && at[2] < map.sizes[2];
+      const u64 at[] = {box.byte + byte, box.row + row % map.box[1], row / map.box[1], u64(box.group)};
+      const bool is_inside =
+          at[0] < map.sizes[0] && at[1] < map.sizes[1] && at[2] < map.sizes[2] && at[3] < map.sizes[3];
       visit(swizzled(start + row * map.swizzle_bytes + byte, map.swizzle_bytes),
-            is_inside ? map.data + at[0] + at[1] * map.strides[0] + at[2] * map.strides[1] : nullptr);
+            is_inside
+                ? map.data + at[0] + at[1] * map.strides[0] + at[2] * map.strides[1] + at[3] * map.strides[2]
+                : nullptr);
     }
   }
 }

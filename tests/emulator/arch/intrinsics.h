@@ -149,6 +149,8 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
 template <u32 kSelector> u32 pick_bytes(u32 low, u32 high) { return permute(low, high, kSelector & 0x7777); }
 template <u32 kMask, u32 kFlips> u32 mask_and_flip(u32 word) { return (word & kMask) ^ kFlips; }
 
+template <u32 kMask> u32 select_bits(u32 set, u32 clear) { return (set & kMask) | (clear & ~kMask); }
+
 // FP16 or either FP8.
 struct Format {
   int sign_bit, mantissa_bits, bias;
@@ -211,6 +213,12 @@ template <Dtype kDtype> u32 pack_pair(float low, float high) {
   };
   if (kDtype == kBf16) return bf16(low) | bf16(high) << 16;
   return kFp16Format.encode(low) | kFp16Format.encode(high) << 16;
+}
+
+inline u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  const auto low = [](u32 pair) { return as_float(pair << 16); };
+  const auto high = [](u32 pair) { return as_float(pair & 0xffff0000); };
+  return pack_pair<kBf16>(low(a) * low(b) + low(c), high(a) * high(b) + high(c));
 }
 
 inline void native_fp8_to_fp16(u32 word, u32* wide) {

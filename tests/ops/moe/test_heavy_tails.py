@@ -173,7 +173,7 @@ def test_no_tactic_that_the_tuner_may_choose_harms_the_neighbours(target, mode, 
     problem, judge = moe_problem(on_device := target.put(case)), neighbours_judge(case, on_device)
     for tactic in problem.tactics():
         plan = problem.plan(Choice(tactic))
-        if not target.is_emulated or "bytes" in plan.description or tactic == problem.plan().tactic:
+        if not target.is_emulated or "short" in plan.description or tactic == problem.plan().tactic:
             with calls.forced(tactic):
                 judge(itfs.asm_moe(**on_device), plan.description)
 
@@ -182,7 +182,7 @@ def test_no_tactic_that_the_tuner_may_choose_harms_the_neighbours(target, mode, 
 @every_mode
 @pytest.mark.parametrize("inter", [128, 512], ids=["narrow", "wide"])
 def test_the_default_for_a_large_batch_is_as_good_as_16_bit_results(mode, inter):
-    """The pairs' results outgrow L2 here, which is when Hopper would gain by storing them as bytes."""
+    """The pairs' results outgrow L2 here, which is when Hopper would gain most by rounding them."""
     sizes = {"tokens": 4096, "experts": 8, "topk": 4, "hidden": 2048, "inter": inter}
     for ratio in (10, 30, 100, 2000):
         case = with_large_output(mode, sizes, ratio, device="cuda")

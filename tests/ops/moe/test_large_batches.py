@@ -1,4 +1,4 @@
-"""What Hopper does for large batches, forced on small ones: sorted input, bytes, the short down."""
+"""What Hopper does for large batches, forced on small ones: sorted input, and the short down."""
 
 import pytest
 import torch
@@ -56,16 +56,8 @@ def test_sorted_input_gives_the_bits_of_gathered_input(target, mode):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("mode", ["fp8", "int8_smooth"])
-@pytest.mark.parametrize(("hidden", "inter"), [(1216, 192), (1088, 272)])
-def test_parts_as_bytes_add_little_error(target, mode, hidden, inter):
-    case = ragged_case(mode, hidden, inter)
-    assert_close(run_with("bytes", target, case), itfs.asm_moe(**target.put(case)).cpu().double(), 0.015)
-
-
-@pytest.mark.smoke
 @pytest.mark.parametrize("mode", ["fp8", "fp8_tensor", "fp8_block", "int8_smooth"])
-@pytest.mark.parametrize(("hidden", "inter"), [(64, 128), (448, 48), (320, 176), (192, 240), (256, 256)])
+@pytest.mark.parametrize(("hidden", "inter"), [(64, 128), (416, 48), (320, 176), (192, 240), (256, 256)])
 def test_the_short_down_is_exact(target, mode, hidden, inter):
     case, want = exact.moe_case(mode, tokens=700, experts=2, hidden=hidden, inter=inter, gated=False)
     assert_exact(run_with("short", target, case), want, case, FLOAT32_NOISE)
@@ -74,7 +66,8 @@ def test_the_short_down_is_exact(target, mode, hidden, inter):
 def test_bf16_block_scales_do_not_take_the_short_down(target):
     case = moe_case("fp8_block", tokens=20, inter=128)
     case["fc1_scale"], case["fc2_scale"] = case["fc1_scale"].bfloat16(), case["fc2_scale"].bfloat16()
-    assert_close(run_with("bytes", target, case), reference.moe(**case), reference.moe_bound(case))
+    problem = moe_problem(target.put(case))
+    assert not any("short" in problem.plan(Choice(tactic)).description for tactic in problem.tactics())
 
 
 @pytest.mark.parametrize("mode", ["fp8", "fp8_block", "int8"])
@@ -82,33 +75,16 @@ def test_bf16_block_scales_do_not_take_the_short_down(target):
 def test_the_short_down_gives_the_bits_of_the_usual_one(target, mode, inter):
     case = ragged_case(mode, 1216, inter)
     short = tactic_with("short", target, case)
-    usual = Mainloop.TILE | 2 << 8 | 1 << 10  # of TileKnobs, byte_parts is on and short_down off
-    assert "bytes)" in moe_problem(target.put(case)).plan(Choice(usual)).description
-    assert_same_bits(run_as(short, target, case), run_as(usual, target, case))
-
-
-@pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_parts_as_bytes_have_the_range_of_bf16(target, size):
-    case = moe_case("fp8", tokens=20)
-    case["fc2_scale"] *= size
-    assert_close(run_with("bytes", target, case), reference.moe(**case), reference.moe_bound(case))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_part_that_is_not_finite_makes_its_own_64_columns_nan(target, bad, dtype):
-    case = moe_case("fp8", tokens=20, bias=True, dtype=dtype)
-    case["w2_bias"][:, 70] = bad
-    spoilt = (torch.arange(256) // 64 == 1).expand(20, 256)
-    assert torch.equal(run_with("bytes", target, case).isnan(), spoilt)
+    assert "short" not in moe_problem(target.put(case)).plan(Choice(Mainloop.TILE)).description
+    assert_same_bits(run_as(short, target, case), run_as(Mainloop.TILE, target, case))
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_the_short_down_keeps_what_is_not_finite_to_its_token_or_its_64_columns(target, bad):
+def test_the_short_down_keeps_what_is_not_finite_to_its_token_or_its_column(target, bad):
     case = moe_case("fp8", tokens=20, inter=176)
     case["fc2_scale"][:, 70] = case["hidden_states"][3, 5] = bad
-    spoilt = (torch.arange(256) // 64 == 1) | (torch.arange(20) == 3)[:, None]
-    assert torch.equal(run_with("short", target, case).isnan(), spoilt)
+    spoilt = (torch.arange(256) == 70) | (torch.arange(20) == 3)[:, None]
+    assert torch.equal(~run_with("short", target, case).isfinite(), spoilt)
 
 
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block"])

@@ -185,7 +185,7 @@ def test_inputs_near_600_beside_inputs_near_a_hundredth(target, mode):
     assert_moe(itfs.asm_moe(**target.put(case)), case)
 
 
-@pytest.mark.parametrize(("x", "w2", "topk"), [(16, 8, 1), (16, 3, 2), (512, 1, 1)], ids=["slot", "sum", "h"])
+@pytest.mark.parametrize(("x", "w2", "topk"), [(16, 8, 1), (16, 3, 2)], ids=["slot", "sum"])
 def test_fp16_saturates(target, x, w2, topk):
     signs = torch.tensor([1.0, -1.0]).repeat(32)
     case = {
@@ -196,6 +196,18 @@ def test_fp16_saturates(target, x, w2, topk):
     }
     got = itfs.asm_moe(**target.put(case), activation="relu2")
     assert_exact(got, 65504 * signs.expand(4, 64).double())
+
+
+def test_fp16_slots_that_overflow_and_cancel_give_the_right_sum_or_nan(target):
+    case = {
+        "hidden_states": torch.full((4, 64), 16).half(),
+        "w1": torch.eye(64).half().repeat(2, 1, 1),
+        "w2": torch.stack([torch.full((64, 64), 6), torch.full((64, 64), -3)]).half(),
+        "topk_weight": torch.ones(4, 2),
+        "topk_ids": torch.tensor([[0, 1]] * 4),
+    }
+    got = itfs.asm_moe(**target.put(case), activation="relu2").cpu()
+    assert ((got == 98304 - 49152) | got.isnan()).all()
 
 
 @pytest.mark.parametrize("mode", ["fp8_static", "int8_static"])
