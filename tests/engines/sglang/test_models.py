@@ -114,8 +114,9 @@ def test_a_tiny_model_generates_what_transformers_does(form, announcement, tmp_p
     [
         ("fp8_block", "fp8 weights, 8-bit or 16-bit", []),
         ("bf16", "bf16 weights, 16-bit", ["--ep-size=2"]),
+        ("int4_zp", "uint4 weights, 16-bit", ["--ep-size=2", "--ep-num-redundant-experts=4"]),
     ],
-    ids=["tensor parallel", "expert parallel"],
+    ids=["tensor parallel", "expert parallel", "redundant experts"],
 )
 def test_two_ranks(form, announcement, flags, tmp_path):
     checkpoint = checkpoints.make(form, tmp_path / "model")
@@ -127,7 +128,7 @@ def test_granite_answers(tmp_path):
     path = snapshot_download(reference.GRANITE, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     prompt = AutoTokenizer.from_pretrained(path).apply_chat_template(QUESTION, add_generation_prompt=True)
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    with serve(path, tmp_path, "--enable-fp32-lm-head") as server:  # its logits are too large for bf16
+    with serve(path, tmp_path) as server:
         reply = server.post("v1/chat/completions", model=path, messages=QUESTION, temperature=0, max_tokens=6)
         server.check(model, "bf16 weights, 16-bit", prompts=[prompt["input_ids"]])
     assert "Paris" in reply["choices"][0]["message"]["content"]
