@@ -26,7 +26,7 @@ ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kDefault)
 ITFS_KERNEL(itfs_staged, StagedParams, kStagedThreads, 2) { staged<kWidened>(p); }
 
-#if ITFS_FORMAT_SCALE_DTYPES
+#if ITFS_FORMAT_NARROW_INPUT
 ITFS_STREAM_KERNEL(itfs_stream_up_blocks, kUp, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, kFine)
 ITFS_STREAM_KERNEL(itfs_stream_down_blocks, kDown, 16, kBlocks)
@@ -34,7 +34,7 @@ ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, kFine)
 ITFS_KERNEL(itfs_staged_fine, StagedParams, kStagedThreads, 2) { staged<kWidenedFine>(p); }
 #endif
 
-#if ITFS_FORMAT_BITS == 4
+#if ITFS_FORMAT == ITFS_INT4
 ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
 #endif
 

@@ -1,7 +1,7 @@
 // The warps of a bulk block that multiply. As in stream's other forms, weights are widened in registers.
 #pragma once
+#include "bulk/group_scales.h"
 #include "bulk/staging.h"
-#include "epilogue/gate.h"
 
 namespace itfs {
 
@@ -16,14 +16,15 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   template <class Segments> ITFS_DEVICE void run(Segments& segments, Share share) {
     for (int entered = -1, run_end = 0, buffer = 0; share.left > 0; share.next(p_), buffer ^= 1) {
       const bool is_new = share.segment != entered;
-      const bool starts_run = is_new || (kFormat.has_scales && share.item == run_end);
+      const bool starts_run = is_new || (kWidens && share.item == run_end);
       column_ = share.item << p_.column_shift;
       if constexpr (kByToken) segment_ = segments.all();
       if (is_new && !kByToken) segment_ = segments.find(share.segment);
       if (is_new && (kRole != kUp || p_.routing.weight_on_input))
         weight_bits_ = weight_bits_of_pair(p_.routing, segment_.pair);
+      if (kFormat.global_scale && is_new) fetch_global_scales();
       if (starts_run && entered >= 0 && stores_alone()) sync_consumers();
-      if (kFormat.has_scales && starts_run) {
+      if (kWidens && starts_run) {
         run_end = share.item + lesser(p_.run, share.left);
         staging_.copy_scales(segment_, column_, lesser(run_end << p_.column_shift, mm_.n));
       }
@@ -39,7 +40,13 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       }
       entered = share.segment;
       float accums[4] = {};
-      multiply(accums);
+      if constexpr (!kFormat.has_groups) {
+        multiply(accums);
+      } else if (kFormat.dtype == kUint4 && mm_.operand == kFp16) {
+        multiply_groups<kFormat.dtype == kUint4 ? kFp16 : kBf16>(accums);
+      } else {
+        multiply_groups<kBf16>(accums);
+      }
       stores_alone() ? store_own(accums) : finish(accums, extras, buffer);
     }
   }
@@ -96,7 +103,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     ITFS_DEVICE void advance(u32 x_bytes, u32 x_scale_bytes, u32 w_scale_bytes) {
       x = opaque(x + x_bytes);
 #pragma unroll
-      for (int i = 0; kFormat.has_scales && i < 2; ++i) {
+      for (int i = 0; kWidens && i < 2; ++i) {
         if (!kOneToken || i == 0) x_scales[i] = opaque(x_scales[i] + x_scale_bytes);
         w_scales[i] = opaque(w_scales[i] + w_scale_bytes);
       }
@@ -125,26 +132,115 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     return opaque(u32(row * kSliceBytes + (mma_quarter(lane_index()) ^ row % 8) * sizeof(Vec16)));
   }
 
-  ITFS_DEVICE void multiply(float (&accums)[4]) {
+  // One pass over K. multiply() gets the number of columns from this warp's slice of a stage to the end of K,
+  // and advance() the columns of a stage.
+  template <class Multiply, class Advance>
+  ITFS_DEVICE void for_each_stage(Multiply multiply, Advance advance) {
     BulkControl& control = block_.control();
-    const u32 weights[] = {own_weights(0), own_weights(1)};
     const int columns = opaque(u32(kSliceColumns << p_.split_shift));  // of a stage
     const int own_end = opaque(u32(mm_.k - part() * kSliceColumns));
+#pragma unroll 1
+    for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
+      wait(control.full[cursor_.index], cursor_.phase);
+      if (k < own_end) multiply(own_end - k);
+      sync_warp();
+      arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.index]));
+      advance(columns);
+    }
+  }
+
+  ITFS_DEVICE void multiply(float (&accums)[4]) {
+    const u32 weights[] = {own_weights(0), own_weights(1)};
     Operands first = first_operands();
 #pragma unroll 1
     for (int slot = 0; slot < (kByToken ? segment_.rows : 1); ++slot) {
       Operands operands = first;
-      const float weight = kByToken && !kFormat.has_scales ? read_float_of_lane(own_weight(), slot) : 1;
-#pragma unroll 1
-      for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
-        wait(control.full[cursor_.index], cursor_.phase);
-        if (k < own_end) multiply_slice(accums, weights, operands, weight, own_end - k);
-        sync_warp();
-        arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.index]));
-        const u32 step_bytes = u32(columns) / (kScaleBlock / 4);
-        operands.advance(columns * 2, step_bytes, step_bytes * p_.scales.column_stride);
-      }
+      const float weight = kByToken && !kWidens ? read_float_of_lane(own_weight(), slot) : 1;
+      for_each_stage(
+          [&](int columns_left) { multiply_slice(accums, weights, operands, weight, columns_left); },
+          [&](u32 columns) {
+            const u32 step_bytes = columns / (kScaleBlock / 4);
+            operands.advance(columns * 2, step_bytes, step_bytes * p_.scales.column_stride);
+          });
       if (kByToken) first.advance(p_.layout.row_pitch, p_.steps * 4, p_.layout.scale_pitch * 4);
+    }
+  }
+
+  ITFS_DEVICE void fetch_global_scales() {
+    const Scales& scales = mm_.channel_scales;
+#pragma unroll
+    for (int i = 0; scales.values.data && i < 2; ++i)
+      global_scales_[i] = static_cast<const float*>(
+          scales.values.data)[weight_scale_index(scales, segment_.group, 0, i && gated())];
+  }
+
+  template <Dtype kOperand> ITFS_DEVICE void multiply_groups(float (&accums)[4]) {
+    const u32 weights[] = {own_weights(0), own_weights(1)};
+    u32 x = first_operands().x;
+#pragma unroll 1
+    for (int slot = 0; slot < (kByToken ? segment_.rows : 1); ++slot, x += p_.layout.row_pitch) {
+      u32 scale_rows[2], own_x = x;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int column = lesser(own_row(gated() ? 0 : i), mm_.n - 1 - column_);
+        scale_rows[i] = opaque(u32(scale_buffer_.index * p_.layout.stretches * p_.layout.scale_pitch +
+                                   row_in_buffer(p_, column, i && gated())));
+      }
+      scale_buffer_.advance(p_.layout.scale_buffers);
+      float parts[2][4] = {};
+      for_each_stage(
+          [&](int columns_left) {
+            multiply_group_slice<kOperand>(parts, weights, scale_rows, own_x, mm_.k - columns_left);
+          },
+          [&](u32 columns) { own_x = opaque(own_x + columns * 2); });
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float factor =
+            kByToken ? read_float_of_lane(own_weight() * global_scales_[0], slot) : global_scales_[i / 2];
+        accums[i] += (parts[0][i] + parts[1][i]) * kDequantizedFactor<kOperand> * factor;
+      }
+    }
+  }
+
+  // `k` is the slice's first column. Each piece has its own accumulators, so that their multiplies overlap.
+  template <Dtype kOperand>
+  ITFS_DEVICE void multiply_group_slice(float (&parts)[2][4], const u32 (&weights)[2],
+                                        const u32 (&scale_rows)[2], u32 x, int k) const {
+    constexpr int kPieceColumns = 8 * kPieceVecs;
+    Vec16 rows[2][2];  // [piece][row]
+    PieceScales scales[2][2];
+#pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      // Past the end of K the weights meet zeros, but another row's scale could be NaN.
+      const u32 column =
+          lesser(k + (piece * 4 + mma_quarter(lane_index())) * kPieceColumns, mm_.k - kPieceColumns);
+      const u32 group = kFormat.dtype == kUint4 ? (column >> p_.scales.column_shift) * p_.scales.column_stride
+                                                : column / kFormat.groups;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        rows[piece][i] = *block_.at<Vec16>(cursor_.index * kBulkStageBytes + (weights[i] ^ piece * 64));
+        scales[piece][i] = read_piece_scales<kOperand>(block_, scale_rows[i] + group);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < 2 * kPieceVecs; ++step) {
+      const int piece = step % 2, i = step / 2, word = i * 4 / kPieceVecs,
+                group = i * PieceScales::kCount / kPieceVecs;
+      multiply_vec<kOperand>(
+          parts[piece], dequantize<kOperand>(rows[piece][0].words + word, scales[piece][0].groups[group]),
+          dequantize<kOperand>(rows[piece][1].words + word, scales[piece][1].groups[group]),
+          block_.at<Vec16>(x)[piece * 4 * kPieceVecs + i]);
+    }
+  }
+
+  // Eight columns of the lane's two rows of weights.
+  template <Dtype kOperand>
+  static ITFS_DEVICE void multiply_vec(float (&accums)[4], const Vec16& first, const Vec16& second,
+                                       const Vec16 x) {
+#pragma unroll
+    for (int j = 0; j < 4; j += 2) {
+      mma<kOperand>(accums, {{first.words[j], first.words[j + 1]}, {second.words[j], second.words[j + 1]}},
+                    x.words[j], x.words[j + 1]);
     }
   }
 
@@ -160,24 +256,17 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       float parts[4] = {};
 #pragma unroll
       for (int i = 0; i < kPieceVecs; ++i) {
-        const Vec16 x = block_.at<Vec16>(operands.x)[piece * 4 * kPieceVecs + i];
-        const Vec16 first = widen<kFormat.dtype>(rows[0].words + i * 4 / kPieceVecs);
-        const Vec16 second = widen<kFormat.dtype>(rows[1].words + i * 4 / kPieceVecs);
-#pragma unroll
-        for (int j = 0; j < 4; j += 2) {
-          mma<kWide>(parts, {{first.words[j], first.words[j + 1]}, {second.words[j], second.words[j + 1]}},
-                     x.words[j], x.words[j + 1]);
-        }
+        multiply_vec<kWide>(parts, widen<kFormat.dtype>(rows[0].words + i * 4 / kPieceVecs),
+                            widen<kFormat.dtype>(rows[1].words + i * 4 / kPieceVecs),
+                            block_.at<Vec16>(operands.x)[piece * 4 * kPieceVecs + i]);
       }
       // A step that is past the end of K has no scales of its own.
       const int step = kFormat.bits == 4 && piece && columns_left > kScaleBlock;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (kFormat.has_scales)
-          parts[i] *= block_.at<float>(operands.w_scales[i / 2])[step * p_.scales.column_stride];
+        if (kWidens) parts[i] *= block_.at<float>(operands.w_scales[i / 2])[step * p_.scales.column_stride];
         accums[i] +=
-            parts[i] *
-            (kFormat.has_scales ? block_.at<float>(operands.x_scales[kOneToken ? 0 : i % 2])[step] : weight);
+            parts[i] * (kWidens ? block_.at<float>(operands.x_scales[kOneToken ? 0 : i % 2])[step] : weight);
       }
     }
   }
@@ -250,7 +339,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   const BulkParams& p_;
   const Matmul& mm_;
   BulkStaging<kRole, kOneToken> staging_;
-  Ring cursor_;
+  Ring cursor_, scale_buffer_;
+  float global_scales_[2] = {1, 1};  // of the lane's two rows; by token, lane i has slot i's
   Segment segment_;
   int column_;           // the item's first
   u32 weight_bits_ = 0;  // of the routing weight of row `lane`

@@ -5,11 +5,14 @@
 
 namespace itfs {
 
-ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, int column, int group) {
+ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, int column, int group,
+                            int scale_buffer) {
   const BulkParams& p = block.p;
+  const bool brings_scales = kFormat.has_groups && first_slice == 0;
   const int slices = lesser(block.split(), p.slices - first_slice), bytes = block.item_rows() * kSliceBytes;
   Barrier& full = block.control().full[stage];
-  arrive_and_expect(full, slices * bytes);
+  arrive_and_expect(full, slices * bytes + (brings_scales ? group_scale_bytes(p, column) : 0));
+  if (brings_scales) load_group_scales(block, scale_buffer, group, column, full);
   u32 to = shared_address(block.memory) + stage * kBulkStageBytes;
 #pragma unroll 1
   for (int slice = first_slice; slice < first_slice + slices; ++slice, to += bytes)
@@ -22,9 +25,9 @@ template <StreamRole kRole, class Segments>
 ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, Share share) {
   const BulkParams& p = block.p;
   const int stages = share.left * ((p.slices + block.split() - 1) >> p.split_shift);
-  Ring newest, oldest;
+  Ring newest, oldest, scales;
   for (int issued = 0, entered = -1, group = 0; share.left > 0; share.next(p)) {
-    for (int slot = 0; slot < slots; ++slot) {
+    for (int slot = 0; slot < slots; ++slot, scales.advance(p.layout.scale_buffers)) {
       const int segment = kRole == kDownByToken ? slot : share.segment;
       if (segment != entered) group = segments.group_of(entered = segment);
 #pragma unroll 1
@@ -33,7 +36,8 @@ ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, 
           wait(block.control().full[oldest.index], oldest.phase), oldest.advance(p.stages);
         if (issued >= p.stages) wait(block.control().empty[newest.index], newest.phase ^ 1);
         sync_warp();
-        if (is_elected()) load_stage(block, newest.index, slice, share.item << p.column_shift, group);
+        if (is_elected())
+          load_stage(block, newest.index, slice, share.item << p.column_shift, group, scales.index);
         if (kRole == kUp && stages - issued <= p.lead) let_next_kernel_start();
       }
     }

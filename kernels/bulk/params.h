@@ -27,7 +27,10 @@ struct BulkControl {
 struct BulkLayout {
   int control, accums, rows, row_scales, scales, experts, bytes;
   int row_pitch;    // in bytes
-  int scale_pitch;  // in floats: from a slot's to the next, or from the gate's to the rest
+  int scale_pitch;  // in scales, from one stretch of them to the next: a slot's, the gate's or up's
+  // For a format with groups: see group_scales.h. An item has two stretches if its gates lie apart from its
+  // ups.
+  int zero_points, scale_buffers, stretches;
 };
 
 struct BulkParams {

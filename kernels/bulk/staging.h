@@ -29,10 +29,10 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
   ITFS_DEVICE void convert_rows(const Segment& segment, float weight) const {
     Input x = {mm_.x.data, mm_.x.dtype == kBf16 ? kBf16 : kFp16};
     if (kRole == kUp) x.smooth = mm_.x.smooth, x.fixed_scale = mm_.x.fixed_scale;
-    if (!kWidens && !x.smooth.data) return;
+    if (kFormat.bits == 16 && !x.smooth.data) return;
     // The usual cases are spelt out, so that their code has no branches and several vectors overlap.
     const bool is_common =
-        kWidens && segment.rows * p_.steps > kRoundSteps && x.dtype == kBf16 && !x.fixed_scale;
+        kFormat.bits < 16 && segment.rows * p_.steps > kRoundSteps && x.dtype == kBf16 && !x.fixed_scale;
     if (is_common && !x.smooth.data) {
       convert<3>({x.data, kBf16}, segment, weight);
     } else if (is_common && x.smooth.dtype == kFp32) {
@@ -106,7 +106,7 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
       for (int i = 0; i < kAtOnce; ++i) {
         const Place place = own_place(first + i * kRoundSteps, rows);
         wide[i] = widen_vec(x, {place.is_live ? vec_at(place) : Vec16{}, 1},
-                            first_factor + lesser(place.vec * 8, mm_.k - 8));
+                            first_factor + lesser(place.vec * 8, mm_.k - 8), mm_.operand);
         if (kByToken) wide[i].scale *= read_float_of_lane(weight, place.row);
       }
 #pragma unroll

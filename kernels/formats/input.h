@@ -71,21 +71,6 @@ ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
   return as_float(exponent << 23);
 }
 
-// A fetched vector as kWide, in the weights' order. All lanes of a warp must call it together.
-// bf16 can overflow FP16, so each block is scaled by a power of two, which loses nothing.
-ITFS_DEVICE ScaledVec widen_vec(const Input& x, const ScaledVec& raw, int smooth_index) {
-  if (!x.smooth.data) {
-    if (!kWidens) return raw;
-    if (x.dtype > kFp16) return {in_weight_order(widen_8_bit(x.dtype, raw.vec.words)), raw.scale};
-  }
-  float values[8];
-  float scale = decode_vec(x, raw, smooth_index, values);
-  if constexpr (kWidens) {
-    scale *= fit_to_fp16(values, largest_in_block(values));
-  }
-  return {in_weight_order(pack_vec(kWide, values)), scale};
-}
-
 // A fetched vector as the 16-bit `operand` of a format with groups: in the weights' order, and needing no
 // scale.
 ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smooth_index, Dtype operand) {
@@ -97,6 +82,24 @@ ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smo
   for (int i = 0; i < 4; ++i)
     vec.words[i] = pack_intermediate(operand, values[2 * i] * scale, values[2 * i + 1] * scale);
   return in_weight_order(vec);
+}
+
+// A fetched vector as kWide, in the weights' order. All lanes of a warp must call it together.
+// bf16 can overflow FP16, so each block is scaled by a power of two, which loses nothing.
+ITFS_DEVICE ScaledVec widen_vec(const Input& x, const ScaledVec& raw, int smooth_index,
+                                Dtype operand = kWide) {
+  if (kFormat.has_groups)
+    return {to_group_operand(x, raw, smooth_index, kFormat.dtype == kUint4 ? operand : kWide), 1};
+  if (!x.smooth.data) {
+    if (!kWidens) return raw;
+    if (x.dtype > kFp16) return {in_weight_order(widen_8_bit(x.dtype, raw.vec.words)), raw.scale};
+  }
+  float values[8];
+  float scale = decode_vec(x, raw, smooth_index, values);
+  if constexpr (kWidens) {
+    scale *= fit_to_fp16(values, largest_in_block(values));
+  }
+  return {in_weight_order(pack_vec(kWide, values)), scale};
 }
 
 }  // namespace itfs

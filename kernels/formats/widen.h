@@ -24,7 +24,9 @@ template <Dtype kDtype> ITFS_DEVICE Vec16 widen(const u32* words) {
     widen_fp8<kDtype>(words[0], vec.words);
     widen_fp8<kDtype>(words[1], vec.words + 2);
   } else {
-    static_assert(kDtype == kBf16 || kDtype == kFp16, "each format needs its branch here");
+    // A format with groups is never widened, but code that is shared with the others names it.
+    static_assert(kDtype == kBf16 || kDtype == kFp16 || kFormat.has_groups,
+                  "each format needs its branch here");
     vec = vec_of(words);
   }
   return vec;

@@ -231,7 +231,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
       if (kIsDown || rows.first()) copy_rows(rows, group, first);
       loop.resume();
       if (kRowsAreReady) wait_for_copies();
-      if (kRole != kGemm && !kRowsAreReady) rows.convert(input(), group);
+      if (kRole != kGemm && !kRowsAreReady) rows.convert(input(), group, mm_.operand);
       sync_block();
       loop.run(rows);
     }
@@ -272,6 +272,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     for (int part = 1; part < kStreamWarps; ++part) {
       if (part >> p_.split_shift == 0) sum += shared_.accums[warp + part][token][row];
     }
+    if (kFormat.has_groups) sum *= kDequantizedFactor<kWide>;
     if (Loop::kScalesRows) sum *= shared_.row_scales[token];
     if (weighs_input()) sum *= shared_.row_weights[token];
     return sum * shared_.scales[warp][row] + shared_.biases[warp][row];

@@ -5,6 +5,7 @@
 // (a piece) and the weights need no shuffling.
 #pragma once
 #include "epilogue/gate.h"
+#include "formats/dequantize.h"
 #include "numbers/tile_cursor.h"
 #include "stream/x_rows.h"
 
@@ -24,7 +25,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   // With fine scales, the pieces of a row's four lanes must stay within 32 of K.
   static constexpr bool kIsFine = kForm == kFine;
   // Otherwise the accumulators are scaled once, at the end, which leaves registers for longer batches.
-  static constexpr bool kScalesSteps = kFormat.has_scales && (kForm != kDefault || kRows <= 8);
+  static constexpr bool kScalesSteps = kWidens && (kForm != kDefault || kRows <= 8);
   static constexpr int kPieceVecs = kIsFine ? 1 : 16 / kFormat.bits;
   static constexpr int kVecWords = kFormat.bits / 4;
   static constexpr int kPieceWords = kPieceVecs * kVecWords;
@@ -34,10 +35,13 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   static constexpr int kBatch = kBatchSteps * kStep;
 
   static constexpr int kVecs = 4 * kBatchSteps;  // of a lane, in a row of a batch
+  // With groups, a lane loads the scales of its own pieces, and they go into the weights.
+  static constexpr int kPieceGroups = kFormat.dtype == kNvfp4 ? 2 : 1,
+                       kGroups = kBatchSteps * kPieces * kPieceGroups;
 
  public:
   static constexpr int kTokenTiles = ceil_div(kRows, kMmaTokens);
-  static constexpr bool kScalesRows = kFormat.has_scales && !kScalesSteps;
+  static constexpr bool kScalesRows = kWidens && !kScalesSteps;
   using Rows = XRows<XBuffer<kRows>, kPieceVecs, kBatchSteps, kForm == kLight ? 2 : 4>;
   float accums[2][kTokenTiles][4] = {};
 
@@ -54,6 +58,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       for (int r = 0; r < kLaneRows; ++r) {
         const int row =
             work.first_columns[tile] + lesser(mma_line(lane_index()) + 8 * r, work.row_counts[tile] - 1);
+        group_rows_[tile][r] = weight_scale_index(mm.block_scales, 0, greater(row, 0), is_up);
         rows_[tile][r] = start + u32(is_prepared() ? prepared_row(row) : row) * u64(u32(mm.w_stride)) +
                          (is_up ? mm.w_up_offset : 0);
       }
@@ -69,7 +74,10 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     for (int tile = 0; tile < 2; ++tile) {
       scale_indices_[tile] += greater(group, 0) * p_.mm.block_scales.group_stride;
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) rows_[tile][r] += group * p_.mm.w_group_stride;
+      for (int r = 0; r < kLaneRows; ++r) {
+        rows_[tile][r] += group * p_.mm.w_group_stride;
+        group_rows_[tile][r] += group * p_.mm.block_scales.group_stride;
+      }
     }
     load();
   }
@@ -81,7 +89,9 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       const int step = u32(k_ - rows.first()) / kStep;
       // The most rows are an allowance for uneven routing, which most experts don't use up. AMD's
       // wider tiles leave no registers for a second form of the loop.
-      if (kTokenTiles > 2 && rows.rows() <= 2 * kMmaTokens) {
+      if (kFormat.dtype == kUint4 && p_.mm.operand == kFp16) {
+        multiply<kTokenTiles, kFormat.dtype == kUint4 ? kFp16 : kWide>(rows, step);
+      } else if (kTokenTiles > 2 && rows.rows() <= 2 * kMmaTokens) {
         multiply<lesser(2, int(kTokenTiles))>(rows, step);
       } else {
         multiply<kTokenTiles>(rows, step);
@@ -116,6 +126,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
           load_streaming<kPieceWords>(
               &words_[tile][r][i * kPieceWords],
               rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
+          if (kFormat.has_groups) load_group_scales(tile, r, i);
         }
       }
       rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
@@ -132,12 +143,37 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
   }
 
+  ITFS_DEVICE void load_group_scales(int tile, int r, int piece) {
+    const Scales& scales = p_.mm.block_scales;
+    const u32 column = k_ + (piece * 4 + mma_quarter(lane_index())) * kPieceVecs * 8;
+    if constexpr (kFormat.dtype == kUint4) {
+      const int index = group_rows_[tile][r] + (column >> scales.column_shift) * scales.column_stride;
+      group_bits_[tile][r][piece] = load_bits(scales.values, index);
+      zero_points_[tile][r][piece] = p_.mm.zero_points ? p_.mm.zero_points[index] : 8;
+    } else if constexpr (kFormat.has_groups) {
+      const u8* bytes =
+          static_cast<const u8*>(scales.values.data) + group_rows_[tile][r] + column / kFormat.groups;
+#pragma unroll
+      for (int i = 0; i < kPieceGroups; ++i) group_bits_[tile][r][piece * kPieceGroups + i] = bytes[i];
+    }
+  }
+
+  // Eight of a lane's weights, as the tensor core takes them.
+  template <Dtype kOperand> ITFS_DEVICE Vec16 operand_of(int tile, int r, int index) const {
+    const u32* words = &words_[tile][r][index * kVecWords];
+    if (!kFormat.has_groups) return widen<kFormat.dtype>(words);
+    const int group = index * kPieceGroups / kPieceVecs;
+    return dequantize<kOperand>(
+        words, group_scale<kOperand>(p_.mm.block_scales.values.dtype, group_bits_[tile][r][group],
+                                     zero_points_[tile][r][group]));
+  }
+
   ITFS_DEVICE Array scale_array() const {
     const Array& scales = p_.mm.block_scales.values;
     return {scales.data, kIsGemm ? kFp32 : scales.dtype};
   }
 
-  template <int kLiveTiles> ITFS_DEVICE void multiply(const Rows& rows, int step) {
+  template <int kLiveTiles, Dtype kOperand = kWide> ITFS_DEVICE void multiply(const Rows& rows, int step) {
     const int lane = lane_index();
     u32 cursors[kTokenTiles];
 #pragma unroll
@@ -150,7 +186,8 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       float parts[2][kTokenTiles][4] = {};
 #pragma unroll
       for (int i = 0; i < 4 / kScales; ++i)
-        multiply_vec<kLiveTiles>(kScalesSteps ? parts : accums, rows, cursors, block * 4 / kScales + i);
+        multiply_vec<kLiveTiles, kOperand>(kScalesSteps ? parts : accums, rows, cursors,
+                                           block * 4 / kScales + i);
       const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
       for (int i = 0; kScalesSteps && i < 2 * kLiveTiles * 4; ++i) {
@@ -162,14 +199,14 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
   }
 
-  template <int kLiveTiles>
+  template <int kLiveTiles, Dtype kOperand>
   ITFS_DEVICE void multiply_vec(float (&into)[2][kTokenTiles][4], const Rows& rows, const u32* cursors,
                                 int index) {
     u32 w[2][2][kLaneRows][2];  // [tile][half of the vector]
 #pragma unroll
     for (int row = 0; row < 2 * kLaneRows; ++row) {
       const int tile = row / kLaneRows, r = row % kLaneRows;
-      const Vec16 vec = widen<kFormat.dtype>(&words_[tile][r][index * kVecWords]);
+      const Vec16 vec = operand_of<kOperand>(tile, r, index);
 #pragma unroll
       for (int word = 0; word < 4; ++word) w[tile][word / 2][r][word % 2] = vec.words[word];
     }
@@ -179,7 +216,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int tile = j % 2, half = j / 2;
-        mma<kWide>(into[tile][t], w[tile][half], vec.words[2 * half], vec.words[2 * half + 1]);
+        mma<kOperand>(into[tile][t], w[tile][half], vec.words[2 * half], vec.words[2 * half + 1]);
       }
     }
   }
@@ -190,6 +227,8 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
   const u8* rows_[2][kLaneRows];
   u32 words_[2][kLaneRows][kVecs * kVecWords] = {};
+  int group_rows_[2][kLaneRows];  // where each row's scales start
+  u32 group_bits_[2][kLaneRows][kGroups] = {}, zero_points_[2][kLaneRows][kGroups] = {};
   int scale_indices_[2];
   u32 scale_bits_[2 * kBatchSteps * kScales];
 };

@@ -25,10 +25,8 @@ enum StreamForm : int {
 // What a warp loads of each row at a time: as much as the registers hold beside the accumulators of `rows`
 // rows.
 ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
-  return greater(form == kFine                                         ? 0
-                 : form != kDefault || (rows > 8 && kFormat.bits == 4) ? 128
-                                                                       : 256,
-                 kScaleBlock * kFormat.bits / 8);
+  const bool is_short = form != kDefault || kFormat.has_groups || (rows > 8 && kFormat.bits == 4);
+  return greater(form == kFine ? 0 : is_short ? 128 : 256, kScaleBlock * kFormat.bits / 8);
 }
 
 // With many rows every block would spend long on converting the same ones, so a step before does it.

@@ -79,14 +79,14 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
   }
 
   // A pass of its own, so that it can run while weights are on their way.
-  ITFS_DEVICE void convert(const Input& x, int group) {
-    if (!kWidens && !x.smooth.data) return;
+  ITFS_DEVICE void convert(const Input& x, int group, Dtype operand) {
+    if (kFormat.bits == 16 && !x.smooth.data) return;
 #pragma unroll 1
     for (int index = own_index(); ballot(index < count()); index += kStride) {
       ScaledVec raw = {};
       if (index < count()) raw.vec = place_of(index);
-      if (index < count() && kWidens && own_vec() == 0) raw.scale = buffer_.scales[index];
-      put(index, widen_vec(x, raw, group * k_ + lesser(column_of(index), k_ - 8)));
+      if (index < count() && kFormat.bits < 16 && own_vec() == 0) raw.scale = buffer_.scales[index];
+      put(index, widen_vec(x, raw, group * k_ + lesser(column_of(index), k_ - 8), operand));
     }
   }
 
@@ -123,7 +123,7 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
   ITFS_DEVICE void put(int index, const ScaledVec& value) const {
     if (index >= count()) return;
     place_of(index) = value.vec;
-    if (kWidens && own_vec() == 0) buffer_.scales[index] = value.scale;
+    if (kFormat.bits < 16 && own_vec() == 0) buffer_.scales[index] = value.scale;
   }
 
   Buffer& buffer_;

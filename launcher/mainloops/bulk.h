@@ -34,6 +34,21 @@ inline int row_scales(const Matmul& mm) {
   return scales.column_stride ? ceil_div(mm.k, 1 << scales.column_shift) : 1;
 }
 
+// ---- For a format with groups: see bulk/group_scales.h.
+
+inline int scale_size(const Matmul& mm) { return bits_of(mm.block_scales.values.dtype) / 8; }
+inline int stretches_of(const Matmul& mm) { return 1 + (mm.gated && mm.w_up_offset >= mm.w_stride); }
+inline int stretch_scales(const Matmul& mm, int split_shift) {
+  return item_columns(mm, split_shift) * mm.block_scales.row_stride;
+}
+
+// TMA copies whole, aligned 16 bytes.
+inline bool can_copy_scales(const Matmul& mm, int split_shift) {
+  if (!kFormat.has_groups) return true;
+  return is_aligned(mm.block_scales.values.data) && is_aligned(mm.zero_points) &&
+         stretch_scales(mm, split_shift) * (mm.zero_points ? 1 : scale_size(mm)) % 16 == 0;
+}
+
 inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const BulkPlan& plan) {
   const bool by_token = plan.role == kDownByToken;
   const int rows = by_token ? routing.topk : plan.rows;
@@ -51,8 +66,15 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
   take(layout.accums, 2 * plan.rows * kBulkAccumsPitch * 4);
   take(layout.rows, rows * layout.row_pitch);
   take(layout.row_scales, rows * row_steps(mm) * 4);
-  take(layout.scales,
-       kFormat.has_scales ? (by_token ? routing.topk : 1 + mm.gated) * layout.scale_pitch * 4 : 0);
+  if (kFormat.has_groups) {
+    layout.stretches = stretches_of(mm), layout.scale_pitch = stretch_scales(mm, plan.split_shift);
+    layout.scale_buffers = ceil_div(plan.stages - 1, ceil_div(slices_of(mm), 1 << plan.split_shift)) + 1;
+    const int count = layout.scale_buffers * layout.stretches * layout.scale_pitch;
+    take(layout.scales, count * scale_size(mm));
+    take(layout.zero_points, mm.zero_points ? count : 0);
+  } else if (kFormat.has_scales) {
+    take(layout.scales, (by_token ? routing.topk : 1 + mm.gated) * layout.scale_pitch * 4);
+  }
   take(layout.experts,
        routing.tokens > 1 ? round_up(routing.global_experts, kLanes) * 4 + mm.groups.rows * 2 : 0);
   return layout;
@@ -60,9 +82,13 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
 
 // Gives the plan as many stages as fit in `bytes`, and says whether they are enough.
 inline bool fit(BulkPlan& plan, const Matmul& mm, const Routing& routing, int bytes) {
-  plan.stages = 0, plan.shared_bytes = bytes;
-  plan.stages = lesser((bytes - layout_of(mm, routing, plan).bytes) / kBulkStageBytes, kBulkMaxStages);
-  return plan.stages >= kBulkLeastStages;
+  plan.stages = 1, plan.shared_bytes = bytes;
+  plan.stages = lesser((bytes + kBulkStageBytes - layout_of(mm, routing, plan).bytes) / kBulkStageBytes,
+                       kBulkMaxStages);
+  // The more stages there are, the more items' scales may be on their way.
+  while (kFormat.has_groups && plan.stages >= kBulkLeastStages && layout_of(mm, routing, plan).bytes > bytes)
+    --plan.stages;
+  return plan.stages >= kBulkLeastStages && can_copy_scales(mm, plan.split_shift);
 }
 
 // The split that leaves a block the least to do, counted in stages.
@@ -79,7 +105,11 @@ inline int preferred_bulk_split(const Matmul& mm, const Routing& routing, Stream
     const int stages = (by_token ? load.groups : 1) * ceil_div(slices_of(mm), 1 << shift);
     // Warps that keep ahead of memory hide the end of a long item. Longer stretches of a row read faster.
     const float ending = stages < 10 || kFormat.bits == 4 ? 0.5f : 0;
-    const float cost = each * (stages + ending) * (1 - 0.01f * shift);
+    float cost = each * (stages + ending) * (1 - 0.01f * shift);
+    // Two items' scales must fit beside the stages, and an item's first stage waits for all of its own.
+    if (kFormat.has_groups && stretches_of(mm) * stretch_scales(mm, shift) * scale_size(mm) > kBulkStageBytes)
+      cost *= 8 >> shift;
+    if (!can_copy_scales(mm, shift)) break;
     if (shift == 0 || cost < least) best = shift, least = cost;
   }
   return best;

@@ -29,7 +29,7 @@ struct StreamPlan {
 };
 
 inline bool has_fine_scales(const Matmul& mm) {
-  return mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
+  return !kFormat.has_groups && mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
 }
 
 // A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
@@ -69,11 +69,12 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
     plan.rows =
         is_one_row ? knobs.choose(kStreamKnobs.rows_for_one, 1) : knobs.choose(kStreamKnobs.rows[mm], rows);
   }
-  if (plan.form == kDefault && plan.rows > 8 && (role == kGemm || mm.block_scales.values.data)) {
+  if (plan.form == kDefault && plan.rows > 8 && !kFormat.has_groups &&
+      (role == kGemm || mm.block_scales.values.data)) {
     plan.form = kBlocks;
     if (role != kGemm) plan.rows = 16;
   }
-  if (kFormat.bits == 4 && role == kDown && plan.rows == 8 &&
+  if (kFormat.dtype == kInt4 && role == kDown && plan.rows == 8 &&
       knobs.choose(kStreamKnobs.light, row_bytes(mm) <= 512))
     plan.form = kLight;
   const int blocks_of_32 = (role == kDownByToken ? routing.tokens : load.groups) * ceil_div(mm.n, 32);

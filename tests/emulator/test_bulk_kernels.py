@@ -36,6 +36,18 @@ def test_biases_and_sizes_that_fill_no_item_are_exact(mode, gated, tokens, split
     assert_exact(run(case, splits=splits), want, case, FLOAT32_NOISE)
 
 
+@pytest.mark.parametrize("tokens", [1, 11])
+@pytest.mark.parametrize(
+    ("mode", "interleaved"), [("mxfp4", True), ("nvfp4", False), ("mxfp8", False), ("uint4_zero", False)]
+)
+@pytest.mark.parametrize("splits", [(0, 3), (2, 0)])
+def test_the_scales_of_groups_go_round_their_buffers(mode, interleaved, tokens, splits):
+    case, want = exact.moe_case(
+        mode, tokens=tokens, experts=2, hidden=608, inter=160, bias=True, interleaved=interleaved
+    )
+    assert_exact(run(case, splits=splits), want, case, FLOAT32_NOISE)
+
+
 @pytest.mark.parametrize("mode", ["fp8", "fp8_tensor", "fp8_block"])
 @pytest.mark.parametrize("scale_dtype", [torch.float32, torch.bfloat16])
 def test_a_block_with_more_columns_than_it_stages_scales_for(mode, scale_dtype):

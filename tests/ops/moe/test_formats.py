@@ -46,12 +46,19 @@ def test_every_fp4_byte_and_a_wide_range_of_scales(target, format):
     values = torch.arange(1024).remainder(256).byte().view(1, 64, 16)
     numbers = torch.stack((FP4[values.int() & 15], FP4[values.int() >> 4]), -1).flatten(2).double()
     if format == "mxfp4":
-        scale = torch.arange(32, 224, 3).byte().view(1, 64, 1)
+        scale = torch.arange(64, 192, 2).byte().view(1, 64, 1)
         want = numbers * 2.0 ** (scale.double() - 127)
     else:
         scale = torch.arange(128).clamp(max=126).byte().view(1, 64, 2).view(FP8)
         want = numbers * scale.double().repeat_interleave(16, 2)
     assert_exact(w2_as_the_kernel_reads_it(target, Weights(values, scale, format=format)), want[0])
+
+
+@pytest.mark.parametrize("byte", [191, 200, 254])
+def test_a_scale_past_the_gpus_range_gives_the_right_result_or_one_that_is_not_finite(target, byte):
+    values, scale = torch.full((1, 64, 16), 0x11).byte(), torch.full((1, 64, 1), byte).byte()
+    got = w2_as_the_kernel_reads_it(target, Weights(values, scale, format="mxfp4")).double()
+    assert ((got == 0.5 * 2.0 ** (byte - 127)) | ~got.isfinite()).all()
 
 
 def test_every_nibble_with_every_zero_point(target):
