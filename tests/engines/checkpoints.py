@@ -109,6 +109,11 @@ def mxfp4(w):
     return {"weight_packed": values, "weight_scale": (exponent + 127).byte()}, meant
 
 
+def _quark_mxfp4(w):
+    tensors, meant = mxfp4(w)
+    return {"weight": tensors.pop("weight_packed"), **tensors}, meant
+
+
 def _nvfp4(w):
     divisor = 448 * 6 / w.abs().max()
     scale = (_largest(w, 1, 16) / 6 * divisor).to(FP8)
@@ -152,6 +157,18 @@ def _fp8(ignored, **more):
 
 _BY_TOKEN = {"strategy": "token"}
 _MX = {"group_size": 32, "scale_dtype": "torch.uint8"}
+_QUARK_MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+_QUARK = {
+    "quant_method": "quark",
+    "global_quant_config": {
+        "weight": _QUARK_MX | {"is_dynamic": False},
+        "input_tensors": _QUARK_MX | {"is_dynamic": True},
+    },
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "exclude": NOT_EXPERTS,
+    "export": {"kv_cache_group": [], "pack_method": "reorder"},
+}
 _fp8_block = partial(_eight_bits, dtype=FP8, block=(128, 128), name="weight_scale_inv")
 
 FORMS = {
@@ -185,6 +202,7 @@ FORMS = {
         "float16",
     ),
     "mxfp4": Form(mxfp4, _compressed("mxfp4-pack", "float", 4, "group", **_MX)),
+    "mxfp4_quark": Form(_quark_mxfp4, _QUARK),
     "mxfp8": Form(_mxfp8, _compressed("mxfp8", "float", 8, "group", {"strategy": "group", **_MX}, **_MX)),
     "nvfp4": Form(_nvfp4, _compressed("nvfp4-pack", "float", 4, "tensor_group", group_size=16)),
     "nvfp4_modelopt": Form(

@@ -28,7 +28,7 @@ from tests.engines.sglang.loading import (
 
 # With 8-bit activations the documented bound is 8%, and with 16-bit ones 1%.
 NARROW = ("fp8_block", "fp8_channel", "fp8_tensor", "int8")
-FORMS = [form for form in checkpoints.FORMS if form != "fp8_block_linear"] + ["gpt_oss"]
+FORMS = [form for form in checkpoints.FORMS if form not in ("fp8_block_linear", "mxfp4_quark")] + ["gpt_oss"]
 
 
 def experts_of(model):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
+    PYTHONPATH=str(Path(__file__).parents[3]),  # where its processes find worker.py
 )
 
 

@@ -26,6 +26,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.plugins import load_general_plugins
 
 from itfs.integrations.vllm import experts, hooks
+from tests.emulator import emulate
 from tests.engines.checkpoints import FORMS
 
 EXPERTS, HIDDEN, INTER, TOKENS = 6, 256, 128, 13
@@ -266,7 +267,9 @@ def test_fp8_as_gfx942_loads_it(form, monkeypatch):
     monkeypatch.setattr(type(current_platform), "is_fp8_fnuz", classmethod(lambda _: True))
     monkeypatch.setattr(type(current_platform), "fp8_dtype", classmethod(lambda _: torch.float8_e4m3fnuz))
     layer = build(form)
-    assert layer.error() < NARROW_ROW_ERROR and layer.experts.layer.built.w1.dtype == torch.float8_e4m3fnuz
+    with emulate("gfx942"):
+        assert layer.error() < NARROW_ROW_ERROR
+    assert layer.experts.layer.built.w1.dtype == torch.float8_e4m3fnuz
 
 
 def test_rows_are_padded_on_rocm_and_not_shuffled_for_aiter(monkeypatch):
@@ -278,7 +281,8 @@ def test_rows_are_padded_on_rocm_and_not_shuffled_for_aiter(monkeypatch):
             platform.is_rocm = lambda: True
             rocm.setattr(f"vllm.model_executor.layers.fused_moe.{module}.current_platform", platform)
         layer = build()
-    assert layer.error() < ROW_ERROR
+    with emulate("gfx942"):
+        assert layer.error() < ROW_ERROR
     assert layer.experts.layer.built.w1.stride(1) > HIDDEN
 
 

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -18,7 +18,6 @@ from vllm.distributed import cleanup_dist_env_and_memory
 
 from tests.engines import checkpoints, reference
 
-ROOT = Path(__file__).parents[3]
 OPTIONS = {
     "moe_backend": "itfs",
     "worker_cls": "tests.engines.vllm.worker.Worker",
@@ -41,7 +40,7 @@ EXPECTED = {
     "int8_a16": ("int8", True),
     **dict.fromkeys(("int4", "int4_zp", "gptq", "awq"), ("uint4", True)),
     **dict.fromkeys(("nvfp4", "nvfp4_modelopt"), ("nvfp4", True)),
-    "mxfp4": ("mxfp4", True),
+    **dict.fromkeys(("mxfp4", "mxfp4_quark"), ("mxfp4", True)),
     "mxfp8": ("mxfp8", True),
 }
 
@@ -54,6 +53,34 @@ def engine(path, **options):
     finally:
         llm.llm_engine.engine_core.shutdown()
         cleanup_dist_env_and_memory()
+
+
+@contextmanager
+def server(path, log, **options):
+    """Runs `vllm serve` on loopback, and gives a function that returns its greedy answer to a request."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", path, "--host=127.0.0.1", f"--port={port}"]
+    for name, value in (OPTIONS | options).items():
+        flag = f"--{name.replace('_', '-')}"
+        command += [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
+
+    def ask(route, **request):
+        request |= {"temperature": 0, "max_tokens": reference.STEPS}
+        reply = requests.post(f"http://127.0.0.1:{port}/v1/{route}", json=request, timeout=300)
+        assert reply.ok, reply.text
+        return reply.json()["choices"][0]
+
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            deadline = time.monotonic() + 600
+            while "Application startup complete" not in log.read_text():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(1)
+            yield ask
+        finally:
+            process.terminate()
 
 
 def generate(llm, prompts):
@@ -81,10 +108,15 @@ def check(llm, model, format, a16, prompts=reference.PROMPTS, tolerance=referenc
 @pytest.mark.parametrize(
     "form", [pytest.param(form, marks=[pytest.mark.ci] * (form == "fp8_block")) for form in EXPECTED]
 )
-def test_each_form_of_checkpoint_generates_what_transformers_does(form, tmp_path, announced):
+def test_each_form_of_checkpoint_generates_what_transformers_does_and_again_after_a_reload(
+    form, tmp_path, announced
+):
     checkpoint = checkpoints.make(form, tmp_path)
     with engine(checkpoint.path, dtype=checkpoint.dtype) as llm:
-        check(llm, checkpoint.reference, *EXPECTED[form])
+        steps, _ = check(llm, checkpoint.reference, *EXPECTED[form])
+        llm.collective_rpc("reload_weights")
+        assert generate(llm, reference.PROMPTS) == steps
+        assert all(layer["in_place"] for layer in llm.collective_rpc("what_ran")[0])
     (line,) = announced
     assert f"{EXPECTED[form][0]} weights" in line and "not been measured" in line
 
@@ -107,8 +139,7 @@ def test_under_torch_compile_with_the_linear_layers_on_fp8_gemm(tmp_path, monkey
         ("int8", True, [4, 512]),
     ],
 )
-def test_two_ranks(form, expert_parallel, shape, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_two_ranks(form, expert_parallel, shape, tmp_path):
     checkpoint = checkpoints.make(form, tmp_path)
     with engine(checkpoint.path, tensor_parallel_size=2, enable_expert_parallel=expert_parallel) as llm:
         _, layers = check(llm, checkpoint.reference, *EXPECTED[form])
@@ -130,32 +161,31 @@ def test_granite_answers():
     assert "Paris" in tokenizer.decode([token for token, _ in steps])
 
 
-def test_granite_answers_over_http_from_a_bundle(tmp_path):
+def test_granite_answers_over_http_from_a_bundle(tmp_path, monkeypatch):
     build = ["build", "--model", reference.GRANITE, "--arch", "cpu", "-o", tmp_path / "bundle"]
     subprocess.run([sys.executable, "-m", "itfs", *build], check=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", reference.GRANITE]
-    command += ["--host=127.0.0.1", f"--port={port}"]
-    for name, value in OPTIONS.items():
-        flag = f"--{name.replace('_', '-')}"
-        command += [flag] if value is True else [flag, value if isinstance(value, str) else json.dumps(value)]
-    log = tmp_path / "server.log"
-    with pytest.MonkeyPatch.context() as patch, log.open("w") as file:
-        patch.setenv("PYTHONPATH", str(ROOT))
-        patch.setenv("ITFS_BUNDLE", str(tmp_path / "bundle"))
-        patch.setenv("ITFS_NO_JIT", "1")
-        server = subprocess.Popen(command, stdout=file, stderr=file)
-    try:
-        deadline = time.monotonic() + 600
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(1)
-        request = {"messages": QUESTION, "temperature": 0, "max_tokens": reference.STEPS}
-        reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request, timeout=300)
-    finally:
-        server.terminate()
-        server.wait()
-    assert "Paris" in reply.json()["choices"][0]["message"]["content"]
-    assert log.read_text().count("runs the experts: bf16 weights") == 1
+    monkeypatch.setenv("ITFS_BUNDLE", str(tmp_path / "bundle"))
+    monkeypatch.setenv("ITFS_NO_JIT", "1")
+    with server(reference.GRANITE, tmp_path / "log") as ask:
+        answer = ask("chat/completions", messages=QUESTION)
+    assert "Paris" in answer["message"]["content"]
+    assert (tmp_path / "log").read_text().count("runs the experts: bf16 weights") == 1
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_two_data_parallel_ranks_through_vllms_dispatcher(zeroed, tmp_path):
+    checkpoint = checkpoints.make("fp8_block", tmp_path / "model", zeroed)
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "skip_tokenizer_init": True}
+    with server(checkpoint.path, tmp_path / "log", api_server_count=1, **options) as ask:
+        more = {
+            "logprobs": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        answers = [ask("completions", prompt=prompt, **more) for prompt in reference.PROMPTS]
+    log = (tmp_path / "log").read_text()
+    assert "NaiveDPEP" in log and log.count("runs the experts: fp8 weights") == 2
+    steps = [list(zip(a["token_ids"], a["logprobs"]["token_logprobs"], strict=True)) for a in answers]
+    with pytest.raises(AssertionError, match=r"off by|trails") if zeroed else nullcontext():
+        reference.check(checkpoint.reference, reference.PROMPTS, steps)

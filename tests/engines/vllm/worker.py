@@ -1,11 +1,12 @@
-"""Runs vLLM's GPU wheel on the CPU: torch stands in for the attention that only its CPU build has."""
+"""Runs vLLM's GPU wheel on the CPU: torch stands in for attention and for two collectives."""
 
 from itertools import pairwise
 
 import torch
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -34,13 +35,26 @@ def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         output[first:last] = torch.einsum("qhk,khd->qhd", (scores - total).exp(), values)
 
 
+def gather_rows(group, tensors, dim, sizes):
+    ranks = [None] * group.world_size
+    torch.distributed.all_gather_object(ranks, [tensor.clone() for tensor in tensors], group.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*ranks, strict=True)]
+
+
+def sum_and_keep_own_rows(group, tensor, dim, sizes):
+    return group.all_reduce(tensor.clone()).split(sizes, dim)[group.rank_in_group]
+
+
+CpuCommunicator.all_gatherv = gather_rows
+CpuCommunicator.reduce_scatterv = sum_and_keep_own_rows
 _cpu_ops.cpu_attn_reshape_and_cache = write_cache
 _cpu_ops.cpu_attention_with_kv_cache = attention
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.zeros(1)
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+cpu_worker.get_worker_memory_nodes = lambda _: [0]  # it would want a NUMA node for each data-parallel rank
 
 
-class Worker(CPUWorker):
+class Worker(cpu_worker.CPUWorker):
     """The tests call the methods below through `collective_rpc`."""
 
     def _layers(self):
