@@ -8,6 +8,9 @@
 #include "bulk/kernel.h"
 #include "steps/sort_rows.h"
 #include "tile/kernel.h"
+#if ITFS_FORMAT_BITS < 16
+#include "weight_only/kernel.h"
+#endif
 #endif
 
 using namespace itfs;
@@ -52,4 +55,9 @@ ITFS_BULK_KERNEL(itfs_stream_bulk_by_token, kDownByToken, SlotSegments)
 ITFS_KERNEL(itfs_sort_rows, PrepareParams, kPrepareThreads, 2) { sort_rows(p); }
 ITFS_KERNEL(itfs_tile_layer, TileLayerParams, kTileThreads, 1) { tile_layer(p); }
 #endif
+#endif
+
+#if ITFS_HAS_WEIGHT_ONLY
+ITFS_KERNEL(itfs_prepare_weight_only, weight_only::InputParams, kPrepareThreads, 3) { prepare_input(p); }
+ITFS_KERNEL(itfs_tile_weight_only, weight_only::Params, weight_only::kThreads, 1) { run_layer(p); }
 #endif

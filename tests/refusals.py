@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from itfs.abi import Dtype, Layout, Mainloop
+from itfs.formats import FORMATS
 from itfs.runtime.library import Library
 from itfs.runtime.problem import Choice, Problem
 
@@ -33,17 +34,27 @@ class Rule(NamedTuple):
     applies: Callable[[Call], object]
 
 
+def _is_weight_only(call: Call) -> bool:
+    return call.op == "moe" and FORMATS[call.weights].has_scales and bool(call.a16)
+
+
+def _has_blocks(call: Call) -> bool:
+    return not FORMATS[call.weights].groups and bool(call.fc1_block_columns or call.fc2_block_columns)
+
+
 def _has_fine_blocks(call: Call) -> bool:
     blocks = (
         (call.fc1_block_rows >> call.interleaved, call.fc1_block_columns),
         (call.fc2_block_rows, call.fc2_block_columns),
     )
-    return any(columns and (columns != 128 or rows < 64) for rows, columns in blocks)
+    return not _is_weight_only(call) and any(
+        columns and (columns != 128 or rows < 64) for rows, columns in blocks
+    )
 
 
 def _up_starts_inside_a_block(call: Call) -> bool:
     is_fused = call.gated and not (call.split_scales or call.interleaved)
-    return bool(is_fused and call.fc1_block_columns and call.inter % 64)
+    return bool(is_fused and not _is_weight_only(call) and call.fc1_block_columns and call.inter % 64)
 
 
 def _gemm_rows(call: Call) -> int:
@@ -60,7 +71,8 @@ RULES = (
     Rule(TILE, "a GPU other than Hopper", lambda c: c.arch != "sm_90a"),
     Rule(TILE, "fnuz weights", lambda c: c.weights == "fp8fnuz"),
     Rule(TILE, "an fnuz `a`", lambda c: c.op == "gemm" and c.a_dtype != Dtype.FP8),
-    Rule(TILE, "a16", lambda c: c.a16 and c.weights not in ("bf16", "fp16")),
+    Rule(TILE, "a16 with scale blocks", lambda c: _is_weight_only(c) and _has_blocks(c)),
+    Rule(TILE, "a16 with output rows 4 GiB apart", lambda c: _is_weight_only(c) and c.output_stride >= 2**31),
     Rule(TILE, "scale blocks under 64 x 128", _has_fine_blocks),
     Rule(TILE, "a gate that ends inside a block", lambda c: _up_starts_inside_a_block(c)),
 )

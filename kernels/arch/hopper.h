@@ -22,6 +22,22 @@ ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return low;
 }
 
+// Of two unsigned 16-bit values at once.
+ITFS_DEVICE u32 lesser_halves(u32 a, u32 b) {
+  asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Written so, it costs no instruction where the result is an operand of 16-bit arithmetic.
+ITFS_DEVICE u32 in_both_halves(u32 word, int half) {
+  if (half) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
+  }
+  return word;
+}
+
 // Hides how an address was made, or the compiler takes it apart and adds the parts again at each use.
 template <class T> ITFS_DEVICE T* opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
@@ -144,6 +160,12 @@ ITFS_DEVICE void copy_float_if(bool condition, u32 to, const float* from) {
                "r"(to), "l"(from));
 }
 
+// Copies the first 0 to 16 bytes of an aligned vector, and zeros the rest.
+ITFS_DEVICE void copy_first_bytes(u32 to, const void* from, int bytes, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(bytes), "l"(policy));
+}
+
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
                : "memory");
@@ -171,10 +193,24 @@ ITFS_DEVICE void store_16_bytes_if(bool condition, u8* to, const u32* words) {
                "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
+ITFS_DEVICE void store_8_bytes_if(bool condition, u8* to, u32 low, u32 high) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(int(condition)),
+      "l"(to), "r"(low), "r"(high));
+}
+
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
 ITFS_DEVICE void store_matrices(u32 to, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// The reverse: of each matrix, lane l gets word l % 4 of row l / 4.
+ITFS_DEVICE void load_matrices(u32 from, u32* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(from)
                : "memory");
 }
 

@@ -106,6 +106,12 @@ class TileCursor {
   int end_ = 0;  // the index after this lane's group
 };
 
+// Read through one lane, so that the compiler keeps what follows from it in uniform registers.
+ITFS_DEVICE Tile uniform(const Tile& tile) {
+  return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
+          read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};
+}
+
 // The row of x that a tile's row reads, or -1 if that row is not to be computed.
 ITFS_DEVICE int source_row(const Matmul& mm, const Tile& tile, int row) {
   if (row >= tile.rows) return -1;

@@ -2,19 +2,13 @@
 #pragma once
 #include "arch/hopper.h"
 #include "epilogue/gate.h"
+#include "numbers/tile_cursor.h"
 #include "tile/params.h"
 
 namespace itfs {
 
 // The type of wgmma's accumulators.
 using WgmmaAccum = Select<kOperand == kInt8, int, float>;
-
-// Read through one lane, so that the compiler keeps what follows from it in uniform registers.
-ITFS_DEVICE Tile uniform_tile(const Slot& slot) {
-  const Tile& tile = slot.tile;
-  return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
-          read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};
-}
 
 // A consumer's part of a tile.
 struct ConsumerSlice {

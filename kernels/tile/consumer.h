@@ -1,30 +1,12 @@
 // The tile kernel's consumers. Each of two warpgroups multiplies half of a tile: see slice_of().
 #pragma once
+#include "steps/up_progress.h"
 #include "tile/epilogue.h"
 #include "tile/loop_16_bit.h"
 #include "tile/loop_8_bit.h"
 #include "tile/split_k.h"
 
 namespace itfs {
-
-// Reports to down how many rows of up a warp has stored. The fence and the atomic are slow, so a warp
-// reports once for each half of the experts.
-class RowCounter {
- public:
-  // Called as a tile starts. A block's groups never fall.
-  ITFS_DEVICE void count(const TileParams& p, int group, int rows) {
-    if (group >= p.early_groups && rows_ > 0) report(p);
-    rows_ += group < p.early_groups ? rows : -rows;
-  }
-
-  ITFS_DEVICE void report(const TileParams& p) {
-    if (rows_) add_after_stores(p.rows_done + (rows_ < 0), rows_ < 0 ? -rows_ : rows_);
-    rows_ = 0;
-  }
-
- private:
-  int rows_ = 0;  // not yet told; negated for the later groups, which saves a register
-};
 
 // `warp` counts the consumers' warps.
 template <class Block> ITFS_DEVICE void consume_tiles(const Block& block, int warp, RowCounter& counter) {
@@ -36,9 +18,9 @@ template <class Block> ITFS_DEVICE void consume_tiles(const Block& block, int wa
   for (Ring slots;; slots.advance(kTileSlots)) {
     wait(control.placed[slots.index], slots.phase);
     const Slot& slot = control.slots[slots.index];
-    const Tile tile = uniform_tile(slot);
+    const Tile tile = uniform(slot.tile);
     if (tile.group < 0) break;
-    if (Block::kIsUp) counter.count(block.p, tile.group, tile.rows);
+    if (Block::kIsUp) counter.count(block.p.progress, tile.group, tile.rows);
     const ConsumerSlice slice = block.slice_of(tile, warp / 4);
     const int blocks = slice.blocks, first_row = slice.first_block * kTileBlockRows + warp % 4 * 16;
     if (block.has_scale_table()) wait(control.filled[slots.index], slots.phase);

@@ -95,7 +95,8 @@ ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter) 
   if constexpr (kProduces) {
     produce(block, warp);
   } else {
-    if (!is_up(kEpilogue)) counter.report(p);  // only now, so that the producers need not wait for it
+    if (!is_up(kEpilogue))
+      counter.report(p.progress);  // only now, so that the producers need not wait for it
     consume(block, warp, counter);
   }
 }
@@ -110,7 +111,7 @@ ITFS_DEVICE void run_short_down(const TileParams& p, int warp, RowCounter& count
       if (warp == 0) schedule(block);
       if (warp == 1) load_short_tiles(block);
     } else {
-      counter.report(p);
+      counter.report(p.progress);
       ShortConsumer<ShortBlock<kSteps>>(block, warp - kProducerWarps).run();
     }
   }

@@ -3,6 +3,7 @@
 #include "common/matmul.h"
 #include "common/pipeline.h"
 #include "formats/format.h"
+#include "steps/params.h"
 
 // wgmma has no fnuz, and this mainloop no scales for each row.
 #define ITFS_HAS_TILE (ITFS_HOPPER && ITFS_FORMAT != ITFS_FP8FNUZ && !ITFS_FORMAT_GROUPS)
@@ -55,10 +56,7 @@ struct TileParams {
   int prefetch_steps;          // of the weights, sent to L2 before anything else is done
   bool accumulates_two_steps;  // int8 whose scales hold for two steps, so that half the accumulators need no
                                // conversion
-  // Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer
-  // warps adds the rows of its tiles to `rows_done`: [0] for those groups, [1] for the others.
-  u64* rows_done;
-  int early_groups, counts_per_row;
+  UpProgress progress;
 };
 
 // Both matmuls of a MoE layer, in one launch.

@@ -11,7 +11,7 @@ constexpr int kCopyThreads = 64;
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
   if (block.has_only_tile() && slots.index == 0) return only_tile(block);
   wait(block.control.placed[slots.index], slots.phase);
-  return uniform_tile(block.control.slots[slots.index]);
+  return uniform(block.control.slots[slots.index].tile);
 }
 
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {

@@ -2,6 +2,7 @@
 // load that depends on another.
 #pragma once
 #include "numbers/tile_cursor.h"
+#include "steps/up_progress.h"
 #include "tile/block.h"
 
 namespace itfs {
@@ -88,17 +89,6 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   }
 }
 
-// Down reads up's rows, and may write over the input of any before them. Returns how many groups are
-// then known to be done.
-ITFS_DEVICE int wait_for_up(const TileParams& p, int group) {
-  const int* offsets = static_cast<const int*>(p.mm.groups.selector.data);
-  const u64 early_rows = offsets[p.early_groups], rows = offsets[p.mm.groups.count];
-  wait_to_reach(p.rows_done, early_rows * p.counts_per_row);
-  if (group < p.early_groups) return p.early_groups;
-  wait_to_reach(p.rows_done + 1, (rows - early_rows) * p.counts_per_row);
-  return kMaxExperts;
-}
-
 // The warps that wait for this one's tiles thereby wait for the previous kernel. But an only tile is
 // placed at once, and each warp that reads memory waits for itself.
 template <class Block> ITFS_DEVICE void schedule(const Block& block) {
@@ -130,7 +120,8 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
       if (found) take_share_of_pair(block, tile);
     }
     if (!found) tile.group = -1, tile.rows = 0;
-    if (Block::kIsDown && tile.group >= ready_groups) ready_groups = wait_for_up(p, tile.group);
+    if (Block::kIsDown && tile.group >= ready_groups)
+      ready_groups = wait_for_up(p.mm.groups, p.progress, tile.group);
 
     int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
 #pragma unroll

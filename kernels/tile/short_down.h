@@ -93,7 +93,7 @@ template <class Block> class ShortConsumer {
     for (Ring slots;; slots.advance(kTileSlots), weights_.advance(kShortWeightStages)) {
       wait(control_.placed[slots.index], slots.phase);
       const Slot& slot = control_.slots[slots.index];
-      const Tile tile = uniform_tile(slot);
+      const Tile tile = uniform(slot.tile);
       if (tile.group < 0) return;
       wait(control_.filled[slots.index], slots.phase);
       wait(control_.full[kShortRowStages + weights_.index], weights_.phase);

@@ -84,9 +84,8 @@ inline int launch_tile_layer(Gpu& gpu, const Matmul& up, const Matmul& down, con
   p.up.accumulates_two_steps = long_blocks;
   for (int i = 0; i < 2; ++i) {
     TileParams& matmul = i ? p.down : p.up;
-    matmul.claimed = counters->claimed + i, matmul.rows_done = counters->rows_done;
-    matmul.early_groups = up.groups.count / 2;
-    matmul.counts_per_row = column_tiles(up, plans[0]) * kConsumerWarps;
+    matmul.claimed = counters->claimed + i;
+    matmul.progress = {counters->rows_done, up.groups.count / 2, column_tiles(up, plans[0]) * kConsumerWarps};
     ITFS_TRY(encode_maps(matmul, plans[i]));
   }
   const int blocks =

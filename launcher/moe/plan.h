@@ -4,6 +4,7 @@
 #include "mainloops/staged.h"
 #include "mainloops/stream.h"
 #include "mainloops/tile_plan.h"
+#include "mainloops/weight_only.h"
 #include "moe/layer.h"
 
 namespace itfs {
@@ -16,7 +17,9 @@ struct Plan {
   BulkPlan bulk[2];
   StagedMode staged[2];
   TilePlan tile[2];
-  bool sorts_input;  // for the tile mainloop, which otherwise gathers it
+  bool sorts_input;     // for the tile mainloop, which otherwise gathers it
+  bool is_weight_only;  // tile takes this plan instead
+  weight_only::Plan weight_only;
 };
 
 inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
@@ -66,8 +69,10 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   plan.layer = layer_of(a), plan.sorts_input = false;
   const Layer& layer = plan.layer;
   const Load load = load_of(a, layer);
-  const bool can_tile =
-      tile_can_multiply(layer.up) && tile_can_multiply(layer.down) && !(kFormat.has_narrow_input && a.a16);
+  plan.is_weight_only = kFormat.has_groups || (kFormat.has_narrow_input && a.a16);
+  const bool can_tile = plan.is_weight_only
+                            ? weight_only::can_multiply(layer.up, layer.down, a.output_stride * 2)
+                            : tile_can_multiply(layer.up) && tile_can_multiply(layer.down);
   const bool few_rows = !a.counts && a.tokens * a.topk <= kStreamMaxPairs &&
                         load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
@@ -77,6 +82,8 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) {
     ITFS_REQUIRE(!a.counts, "the stream mainloop does not take the batched form");
     ITFS_TRY(plan_streams(plan, load, processors, knobs));
+  } else if (plan.mainloop == ITFS_MAINLOOP_TILE && can_tile && plan.is_weight_only) {
+    plan.weight_only = weight_only::plan_layer(layer.up, layer.down, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
@@ -108,7 +115,10 @@ inline void describe(const Plan& plan, char* text, int size) {
                            : describe(plan.stream[i], text + used, size - used);
     }
     if (plan.mainloop == ITFS_MAINLOOP_STAGED) used += describe(plan.staged[i], text + used, size - used);
-    if (plan.mainloop == ITFS_MAINLOOP_TILE) used += describe(plan.tile[i], text + used, size - used);
+    if (plan.mainloop == ITFS_MAINLOOP_TILE) {
+      used += plan.is_weight_only ? describe(plan.weight_only, i, text + used, size - used)
+                                  : describe(plan.tile[i], text + used, size - used);
+    }
   }
 }
 

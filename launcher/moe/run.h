@@ -2,6 +2,7 @@
 #pragma once
 #include "moe/run_staged.h"
 #include "moe/run_tile.h"
+#include "moe/run_weight_only.h"
 
 namespace itfs {
 
@@ -35,7 +36,8 @@ inline int run(const itfs_moe_args& a) {
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
   if (plan.mainloop == ITFS_MAINLOOP_STAGED) return run_staged(gpu, a, plan);
-  return plan.mainloop == ITFS_MAINLOOP_STREAM ? run_streams(gpu, a, plan) : run_tiles(gpu, a, plan);
+  if (plan.mainloop == ITFS_MAINLOOP_STREAM) return run_streams(gpu, a, plan);
+  return plan.is_weight_only ? run_weight_only(gpu, a, plan) : run_tiles(gpu, a, plan);
 }
 
 }  // namespace itfs

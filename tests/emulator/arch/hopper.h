@@ -68,6 +68,8 @@ inline const bool kHasEngine = (emulator::engine = &kTma);
 inline void publish_to_block() {}
 inline int add_global(int* counter, int value) { return add_shared(counter, value); }
 inline bool is_elected() { return sync_warp(), thread_index() % kLanes == 0; }
+inline u32 lesser_halves(u32 a, u32 b) { return lesser(a >> 16, b >> 16) << 16 | lesser(u16(a), u16(b)); }
+inline u32 in_both_halves(u32 word, int half) { return u16(word >> 16 * half) * 0x10001u; }
 template <class T> T opaque(T value) { return value; }
 
 inline int sum_of_lanes(int value) {
@@ -179,6 +181,12 @@ inline void copy_float_if(bool condition, u32 to, const float* from) {
   if (condition) copy_float(shared_bytes(to, 4, 4), from);
 }
 
+inline void copy_first_bytes(u32 to, const void* from, int bytes, u64) {
+  if (reinterpret_cast<u64>(from) % 16) fail("misaligned copy");
+  own_copies().push_back(start_copy(to, nullptr, 16));
+  memcpy(own_copies().back().values, from, bytes);
+}
+
 inline void arrive_after_copies(Barrier& barrier) {
   land_later(std::move(own_copies()), shared_address(&barrier), 1, 0);
   own_copies().clear();
@@ -202,6 +210,23 @@ struct MatrixStore {
 
 inline void store_matrices(u32 to, const u32* words) {
   in_warp(MatrixStore{shared_bytes(to, 16, 16), words});
+}
+
+struct MatrixLoad {
+  const u8* row;
+  u32* words;
+
+  static void apply(MatrixLoad* const* lanes) {
+    for (int matrix = 0; matrix < 4; ++matrix)
+      for (int lane = 0; lane < kLanes; ++lane)
+        memcpy(lanes[lane]->words + matrix, lanes[8 * matrix + lane / 4]->row + lane % 4 * 4, 4);
+  }
+};
+
+inline void load_matrices(u32 from, u32* words) { in_warp(MatrixLoad{shared_bytes(from, 16, 16), words}); }
+
+inline void store_8_bytes_if(bool condition, u8* to, u32 low, u32 high) {
+  if (condition) *reinterpret_cast<u64*>(to) = low | u64(high) << 32;
 }
 
 inline void store_float_if(bool condition, float* to, float value) {

@@ -24,6 +24,16 @@ template <Dtype kDtype, int kWidth, class Accum> struct WarpProduct {
   Accum* accums;
   u64 x, w;
   bool add;
+  const u32* registers;  // if set, they take the place of `x`
+
+  static void read(WarpProduct* const* lanes, float (&values)[kDepth][16]) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 8; ++i) {
+        values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
+            kTable<kDtype>.values[u16(lanes[lane]->registers[i / 2] >> i % 2 * 16)];
+      }
+    }
+  }
 
   // Decodes kRows rows from `first` on, as [k][row].
   template <int kRows> static void read(u64 operand, int first, float (&values)[kDepth][kRows]) {
@@ -40,7 +50,7 @@ template <Dtype kDtype, int kWidth, class Accum> struct WarpProduct {
   __attribute__((optimize("O3"), flatten, no_sanitize("alignment", "bounds"))) static void apply(
       WarpProduct* const* lanes) {
     float x[kDepth][16], w[kDepth][kWidth], products[16][kWidth] = {};
-    read(lanes[0]->x, thread_index() / kLanes % 4 * 16, x);
+    lanes[0]->registers ? read(lanes, x) : read(lanes[0]->x, thread_index() / kLanes % 4 * 16, x);
     read(lanes[0]->w, 0, w);
     for (int row = 0; row < 16; ++row)
       for (int k = 0; k < kDepth; ++k)
@@ -60,6 +70,12 @@ template <Dtype kDtype, int kWidth, class Accum>
 void wgmma(Accum (&accums)[kWidth / 2], u64 x, u64 w, bool add) {
   own_state().multiplies.add(
       [=, &accums] { in_warp(WarpProduct<kDtype, kWidth, Accum>{accums, x, w, add}); });
+}
+
+template <Dtype kDtype, int kWidth>
+void wgmma_from_registers(float* accums, const u32* rows, u64 columns, bool add) {
+  own_state().multiplies.add(
+      [=] { in_warp(WarpProduct<kDtype, kWidth, float>{accums, 0, columns, add, rows}); });
 }
 
 }  // namespace itfs

@@ -1,0 +1,100 @@
+// The arguments and the shared memory of Hopper's weight-only kernel, which the launcher sizes.
+#pragma once
+#include "common/matmul.h"
+#include "common/pipeline.h"
+#include "formats/format.h"
+#include "steps/params.h"
+
+#define ITFS_HAS_WEIGHT_ONLY (ITFS_HOPPER && ITFS_FORMAT_BITS < 16 && ITFS_FORMAT != ITFS_FP8FNUZ)
+
+namespace itfs::weight_only {
+
+constexpr int kThreads = 384;  // a producer warpgroup, and two of consumers
+constexpr int kProducerWarps = 4, kConsumerWarps = 8;
+
+// A tile is kWeightRows rows of weights, half for each consumer, by `width` rows of x.
+constexpr int kWeightRows = 256, kOwnRows = kWeightRows / 2;
+constexpr int kWidthUnit = 16, kMaxWidth = 144;
+
+// Weights and x have a ring each. Both hold rows of kRowBytes, which for x are one step of K.
+constexpr int kRowBytes = 128, kStepK = kRowBytes / 2;
+constexpr int kStageK = kRowBytes * 8 / kFormat.bits, kStageSteps = kStageK / kStepK;
+constexpr int kWeightBytes = kWeightRows * kRowBytes, kXStageBytes = kMaxWidth * kRowBytes;
+constexpr int kMaxStages = 6, kSlots = 4;
+
+// The formats whose scales are bytes multiply only bf16.
+constexpr bool kTakesFp16 = !kFormat.has_groups || kFormat.dtype == kUint4;
+
+ITFS_SHARED_CODE int width_of(int rows) { return round_up(u32(rows), kWidthUnit); }
+// A narrow tile's steps pass quickly, so a stage of x holds several.
+ITFS_SHARED_CODE int steps_in_x_stage(int width) { return width <= 32 ? kStageSteps : width <= 64 ? 2 : 1; }
+
+// Scales and zero points are aligned only to their element. So a stage holds, for each row of weights, a
+// window of aligned vectors that covers those of the stage's K.
+struct Window {
+  const u8* data;  // null if the call has none
+  int element_bytes;
+  int row_bytes, stage_bytes;  // that a row has in all, and for one stage
+  int advance;                 // from one stage's to the next: 0 if one element serves the row
+  int pitch, offset;           // of the windows in a stage
+};
+
+struct MatmulParams {
+  TensorMap weights;
+  Matmul mm;
+  Window scales, zero_points;
+  int half_step_shift;  // 1 << this many half steps share a scale
+  int run_columns;      // short tiles are claimed in runs, since a claim takes as long as a stage
+  int runs;             // that cover the columns
+  bool read_once;       // weights that no other tile shares are the first to leave L2
+};
+
+enum Projection : int { kUpProjection, kDownProjection };
+
+struct Params {
+  MatmulParams matmuls[2];
+  int* claimed;  // hands out the runs of each matmul
+  UpProgress progress;
+  int weight_stages, weight_stage_bytes, x_stages;
+  int prefetch_stages;  // of the weights, sent to L2 while the previous kernel ends
+};
+
+// Of the step before, whose rows may lie anywhere.
+struct InputParams : PrepareParams {
+  i64 row_stride, group_stride;  // of `out`, in bytes
+};
+
+ITFS_SHARED_CODE int tile_columns(const Matmul& mm) { return kWeightRows >> mm.gated; }
+
+// Adjacent tiles of the same rows. `tile.column` counts runs, and `tile.group` is negative after the last.
+struct Run {
+  Tile tile;
+  Projection projection;
+};
+
+// All that the other warps need to know of one run.
+struct alignas(16) Slot {
+  int sources[kMaxWidth];  // source_row() of each row
+  float row_weights[kMaxWidth];
+  Run run;
+};
+
+// nvfp4 has two scales for each half of a step, and uint4 a scale and a zero point.
+constexpr int kTablePlanes = kFormat.zero_points || kFormat.dtype == kNvfp4 ? 2 : 1;
+
+// One warp's scales for a stage. A lane writes those of one row, with each half of a step in a half of a
+// word.
+struct alignas(16) ScaleTable {
+  u32 words[kStageSteps][kTablePlanes][32];
+};
+
+// Shared memory is this, then the stages of weights, each with its windows, and then those of x.
+struct alignas(1024) Control {
+  ScaleTable tables[kFormat.has_groups ? kConsumerWarps : 1];
+  Slot slots[kSlots];
+  Barrier weights_full[kMaxStages], weights_empty[kMaxStages], x_full[kMaxStages], x_empty[kMaxStages];
+  Barrier placed[kSlots], filled[kSlots], freed[kSlots];
+  Barrier wants_run;
+};
+
+}  // namespace itfs::weight_only

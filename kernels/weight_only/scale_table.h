@@ -1,0 +1,154 @@
+// The group scales of a consumer warp's 32 rows of weights. Once a stage, each lane turns one row's into the
+// form that group_scale() gives, so that the loop over K has only to read them from a table.
+#pragma once
+#include "formats/dequantize.h"
+#include "weight_only/fragments.h"
+
+namespace itfs::weight_only {
+
+// A lane's, for one step.
+struct StepScales {
+  Vec16 scales, zeros;  // a word for each seat
+
+  ITFS_DEVICE GroupScale of(int seat, int half) const {
+    return {in_both_halves(scales.words[seat], half), in_both_halves(zeros.words[seat], half)};
+  }
+};
+
+template <Dtype kOperand> class TableOfScales {
+ public:
+  // `column` is the tile's first, and `row` is this lane's, among a stage's.
+  ITFS_DEVICE TableOfScales(const Block& block, const MatmulParams& m, int group, int column, int warp,
+                            int row)
+      : m_(m), table_(block.control.tables[kFormat.has_groups ? warp : 0]) {
+    const WeightRow named = weight_row(m.mm, column, row);
+    const u32 index = weight_scale_index(m.mm.block_scales, group, named.column, named.is_up);
+    const auto place = [&](const Window& window) {
+      const u32 start = reinterpret_cast<u64>(window.data) + index * window.element_bytes;
+      return window.offset + row * window.pitch + start % 16;
+    };
+    scales_place_ = place(m.scales), zeros_place_ = place(m.zero_points);
+    sync_warp();
+#pragma unroll
+    for (int step = 0; kFormat.zero_points && step < kStageSteps; ++step)
+      entry(step, 1) = group_scale<kOperand>(kOperand, 0, 8).zero;
+  }
+
+  // From each of the tile's stages in turn.
+  ITFS_DEVICE void fill(const u8* stage) {
+    if constexpr (kFormat.has_groups) {
+      const u8* const scales = stage + next(scales_place_, m_.scales);
+      sync_warp();
+      if constexpr (kFormat.zero_points) {
+        fill_floats(scales);
+        if (m_.zero_points.data) fill_zeros(stage + next(zeros_place_, m_.zero_points));
+      } else if constexpr (kFormat.dtype == kNvfp4) {
+        fill_e4m3(scales);
+      } else {
+        fill_e8m0(scales);
+      }
+      sync_warp();
+    }
+  }
+
+  ITFS_DEVICE StepScales read(int step) const {
+    StepScales scales = {};
+    const auto vec = [&](int plane) {
+      return reinterpret_cast<const Vec16*>(table_.words[step][plane])[lane_index() / 4];
+    };
+    if (kFormat.has_groups) scales.scales = vec(kFormat.dtype == kNvfp4 ? lane_index() / 2 % 2 : 0);
+    if (kFormat.zero_points) scales.zeros = vec(1);
+    return scales;
+  }
+
+ private:
+  // Returns a place, and moves it to the next stage's: within the same window, but with another skew.
+  static ITFS_DEVICE u32 next(u32& place, const Window& window) {
+    const u32 now = place;
+    place = select_bits<15>(now + window.advance, now);
+    return now;
+  }
+
+  // Reads from any address in shared memory.
+  template <int kWords> static ITFS_DEVICE void read_words(const u8* from, u32 (&words)[kWords]) {
+    const u32 skew = shared_address(from) % 4;
+    const u32* const aligned = reinterpret_cast<const u32*>(from - skew);
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = permute(aligned[i], aligned[i + 1], 0x3210 + 0x1111 * skew);
+  }
+
+  ITFS_DEVICE u32& entry(int step, int plane) const { return table_.words[step][plane][lane_index()]; }
+
+  ITFS_DEVICE void fill_e8m0(const u8* scales) const {
+    u32 words[kStageSteps / 2];
+    read_words(scales, words);
+#pragma unroll
+    for (int step = 0; step < kStageSteps; ++step) {
+      const u32 pair = permute(words[step / 2], 0, step % 2 ? 0x4342 : 0x4140);
+      entry(step, 0) = lesser_halves((pair + kScaleBoost * kBothHalves) << 7, 0x7fff * kBothHalves);
+    }
+  }
+
+  // A quad's first two lanes take one group of each half step, and its other two the next.
+  ITFS_DEVICE void fill_e4m3(const u8* scales) const {
+    constexpr u32 kBoost = ((127 + kScaleBoost) << 7) * kBothHalves;
+    u32 words[kStageSteps];
+    read_words(scales, words);
+#pragma unroll
+    for (int step = 0; step < kStageSteps; ++step) {
+      u32 wide[2];
+      widen_fp8<kFp8>(words[step], wide);
+#pragma unroll
+      for (int plane = 0; plane < kTablePlanes; ++plane) {
+        const u32 pair =
+            pack_pair<kBf16>(fp16_to_float(wide[0] >> 16 * plane), fp16_to_float(wide[1] >> 16 * plane));
+        entry(step, plane) = fma_bf16x2(pair, kBoost, 0);
+      }
+    }
+  }
+
+  // Half step i of a stage belongs to its group i >> shift().
+  ITFS_DEVICE int shift() const { return m_.half_step_shift; }
+
+  ITFS_DEVICE void fill_floats(const u8* scales) const {
+    const Dtype dtype = m_.mm.block_scales.values.dtype;
+    if (kOperand == kBf16 && dtype != kBf16) {
+#pragma unroll 1
+      for (int i = 0; i < 2 * kStageSteps; ++i) {
+        const u32 scale = group_scale<kOperand>(dtype, load_bits({scales, dtype}, i >> shift()), 0).scale;
+        reinterpret_cast<u16*>(&entry(i / 2, 0))[i % 2] = scale;
+      }
+      return;
+    }
+    u32 words[kStageSteps];
+    if (shift() == 0) {
+      read_words(scales, words);
+    } else {
+      u32 few[2];
+      read_words(scales, few);
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step)
+        words[step] = permute(few[0], few[1], 0x1010 + 0x2222 * (2 * step >> shift()));
+    }
+#pragma unroll
+    for (int step = 0; step < kStageSteps; ++step) entry(step, 0) = words[step];
+  }
+
+  ITFS_DEVICE void fill_zeros(const u8* zero_points) const {
+    constexpr u32 kOfZero = kCountsInOnes<kOperand> | 0x8000 * kBothHalves;
+    u32 words[2];
+    read_words(zero_points, words);
+#pragma unroll
+    for (int step = 0; step < kStageSteps; ++step) {
+      const u32 pair =
+          permute(words[0], words[1], (2 * step >> shift()) + 0x100 * ((2 * step + 1) >> shift()));
+      entry(step, 1) = mask_and_flip<0xff * kBothHalves, kOfZero>(pair);
+    }
+  }
+
+  const MatmulParams& m_;
+  ScaleTable& table_;
+  u32 scales_place_, zeros_place_;  // of this lane's first element, in a stage
+};
+
+}  // namespace itfs::weight_only
