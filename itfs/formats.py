@@ -7,10 +7,9 @@ from itfs.abi import Dtype
 from itfs.limits import BLOCK_SIZES
 
 
-class ScaleShape(enum.IntFlag):
+class ScaleShape(enum.IntEnum):
     """Which weights of a matrix may share a scale."""
 
-    NONE = 0
     TENSOR = 1
     CHANNEL = 2
     BLOCK = 4
@@ -26,7 +25,7 @@ class Format:
     largest: float | None = None  # the magnitude that quantising maps a block's largest weight to
     narrow_input: Dtype = Dtype.NONE  # the activations' type, unless they keep 16 bits
     scale_dtypes: tuple[Dtype, ...] = ()
-    scale_shapes: ScaleShape = ScaleShape.NONE
+    scale_shapes: int = 0  # ScaleShapes, ORed: torch 2.11 can't trace a set of flags
     groups: tuple[int, ...] = ()  # the numbers of columns that a group may have
     zero_points: bool = False
     global_scale: bool = False  # one more factor for a whole matrix
@@ -35,6 +34,9 @@ class Format:
     @property
     def has_scales(self) -> bool:
         return bool(self.scale_dtypes)
+
+    def takes(self, shape: ScaleShape) -> bool:
+        return bool(self.scale_shapes & shape.value)
 
     @property
     def is_packed(self) -> bool:
@@ -59,7 +61,7 @@ class Format:
             "ITFS_FORMAT_BITS": self.bits,
             "ITFS_FORMAT_NARROW_INPUT": self.narrow_input.value,
             "ITFS_FORMAT_SCALE_DTYPES": sum(1 << dtype for dtype in self.scale_dtypes),
-            "ITFS_FORMAT_SCALE_SHAPES": self.scale_shapes.value,
+            "ITFS_FORMAT_SCALE_SHAPES": self.scale_shapes,
             "ITFS_FORMAT_GROUPS": sum(self.groups),
             "ITFS_FORMAT_ZERO_POINTS": int(self.zero_points),
             "ITFS_FORMAT_GLOBAL_SCALE": int(self.global_scale),
@@ -69,8 +71,8 @@ class Format:
 
 _FLOATS = (Dtype.FP32, Dtype.BF16, Dtype.FP16)
 _SCALES = (*_FLOATS, Dtype.E8M0), ScaleShape.TENSOR | ScaleShape.CHANNEL | ScaleShape.BLOCK
-_MX_SCALES = (Dtype.E8M0,), ScaleShape.GROUP, (32,)
-_NV_SCALES = (Dtype.FP8,), ScaleShape.GROUP, (16,)
+_MX_SCALES = (Dtype.E8M0,), ScaleShape.GROUP.value, (32,)
+_NV_SCALES = (Dtype.FP8,), ScaleShape.GROUP.value, (16,)
 _UINT4_SCALES = _FLOATS, ScaleShape.CHANNEL | ScaleShape.GROUP, BLOCK_SIZES
 _FP4, _WORDS = ("uint8", "int8", "float4_e2m1fn_x2"), ("int32", "uint32")
 

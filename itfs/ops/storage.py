@@ -128,13 +128,13 @@ def checked_block_shape(
 
 def block_of(row: Format, columns: int, block_shape: Any) -> tuple[int, int]:
     """The block that `block_shape` names, if the format has it. A group of a whole row is (1, 0)."""
-    if ScaleShape.BLOCK in row.scale_shapes:
+    if row.takes(ScaleShape.BLOCK):
         return checked_block_shape(block_shape, BLOCK_SIZES, BLOCK_SIZES)
-    whole_row = [columns] * (ScaleShape.CHANNEL in row.scale_shapes and columns not in row.groups)
+    whole_row = [columns] * (row.takes(ScaleShape.CHANNEL) and columns not in row.groups)
     block = checked_block_shape(block_shape, [1], [*row.groups, *whole_row], f" for {row.name}")
     if columns % block[1]:
         raise ValueError(f"block_shape must be a group that divides the {columns} columns, got {block}.")
-    return (1, 0) if block[1] == columns and ScaleShape.CHANNEL in row.scale_shapes else block
+    return (1, 0) if block[1] == columns and row.takes(ScaleShape.CHANNEL) else block
 
 
 def row_bytes(name: str, values: Tensor) -> tuple[int, int]:
@@ -194,13 +194,13 @@ def _block_by_shape(storage: Storage, name: str, got: list[int], split: bool) ->
     row, (experts, rows, columns) = storage.format, storage.shape
     blocks = storage._replace(block=(128, 128), split_scales=split)
     kinds: list[tuple[str, list[list[int]], tuple[int, int], bool]] = []
-    if ScaleShape.TENSOR in row.scale_shapes and not split:
+    if row.takes(ScaleShape.TENSOR) and not split:
         kinds.append(("by tensor", [[experts], [experts, 1], [experts, 1, 1]], (0, 0), False))
-    if ScaleShape.CHANNEL in row.scale_shapes:
+    if row.takes(ScaleShape.CHANNEL):
         kinds.append(("by channel", [[experts, rows], [experts, rows, 1]], (1, 0), False))
-    if ScaleShape.BLOCK in row.scale_shapes and not (split and blocks.grid == (2, 1)):
+    if row.takes(ScaleShape.BLOCK) and not (split and blocks.grid == (2, 1)):
         kinds.append(("by blocks of 128 x 128", [[experts, *blocks.grid]], (128, 128), split))
-    if ScaleShape.TENSOR in row.scale_shapes and rows % 2 == 0:
+    if row.takes(ScaleShape.TENSOR) and rows % 2 == 0:
         kinds.append(("for gate and up", [[experts, 2], [experts, 2, 1]], (0, 0), True))
     for group in row.groups:
         if columns % group == 0:
@@ -209,7 +209,7 @@ def _block_by_shape(storage: Storage, name: str, got: list[int], split: bool) ->
         if got in shapes:
             return block, halves
     advice = f" A group must divide the {columns} columns."
-    if ScaleShape.BLOCK in row.scale_shapes:
+    if row.takes(ScaleShape.BLOCK):
         advice = _split_advice(blocks, got) or " For other blocks or a flattened scale, pass block_shape."
     accepted = checks.one_of([f"{shapes[0]} {kind}" for kind, shapes, _, _ in kinds])
     raise ValueError(f"{name} must be {accepted}, got {got}.{advice}")

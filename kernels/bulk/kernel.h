@@ -44,6 +44,17 @@ ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, 
   }
 }
 
+// The first read of each line of a kernel's parameters is a cache miss. Reading them all at once, while the
+// previous kernel ends, keeps those misses from following one another afterwards. The store keeps the reads.
+ITFS_DEVICE void prefetch_parameters(const BulkParams& p, u16* unused) {
+  constexpr int kLineWords = 16;
+  u32 all = 0;
+#pragma unroll
+  for (u32 word = sizeof p.map / 4; word < sizeof p / 4; word += kLineWords)
+    all ^= reinterpret_cast<const u32*>(&p)[word];
+  *unused = all;
+}
+
 template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkParams& p) {
   constexpr bool kByToken = kRole == kDownByToken, kOneToken = Segments::kOneToken;
   ITFS_DYNAMIC_SHARED(Vec16, memory);
@@ -56,6 +67,7 @@ template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkPara
       init(block.control().full[stage], 1), init(block.control().empty[stage], kStreamWarps);
     publish_barriers();
   }
+  if (block.warp == kStreamWarps - 1) prefetch_parameters(p, block.control().pairs[block.warp]);
   Segments segments(block);
   // A token's slots are usually all computed here, so the divisions need not wait for its ids.
   Share share(p, kByToken ? 1 : p.routing.topk);

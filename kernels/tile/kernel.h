@@ -62,7 +62,9 @@ template <class Block> ITFS_DEVICE void produce(const Block& block, int warp) {
   } else if (warp == 1) {
     issue_tma_loads(block);
   } else if (block.threads_copy()) {
-    copy_by_threads(block);
+    constexpr bool kAlwaysFloats = kIsGemm || !kByteOperands;
+    kAlwaysFloats || block.p.mm.block_scales.values.dtype == kFp32 ? copy_by_threads<true>(block)
+                                                                   : copy_by_threads<kAlwaysFloats>(block);
   }
 }
 

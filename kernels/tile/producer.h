@@ -174,7 +174,7 @@ class ScaleCopier {
     w_index_ = mm_.block_scales.values.data && thread < 4 ? block.block_scale_index(tile, thread) : -1;
   }
 
-  ITFS_DEVICE void copy(int step, StageScales& to) const {
+  template <bool kAreFloats> ITFS_DEVICE void copy(int step, StageScales& to) const {
     const Scales &x = mm_.x.scales, &w = mm_.block_scales;
     const float* x_from = opaque(static_cast<const float*>(x.values.data) + step * x.column_stride);
     const u32 x_to = shared_address(to.x) + place_;
@@ -182,10 +182,9 @@ class ScaleCopier {
     for (int i = 0; i < kRows; ++i)
       copy_float_if(x_index_[i] >= 0, x_to + i * kCopyThreads * sizeof(float), x_from + u32(x_index_[i]));
     const int index = w_index_ + step * w.column_stride;
-    const bool is_float = kIsGemm || w.values.dtype == kFp32;
-    copy_float_if(is_float && w_index_ >= 0, x_to + sizeof to.x,
-                  static_cast<const float*>(w.values.data) + index);
-    if (!is_float && w_index_ >= 0) {
+    if constexpr (kAreFloats) {
+      copy_float_if(w_index_ >= 0, x_to + sizeof to.x, static_cast<const float*>(w.values.data) + index);
+    } else if (w_index_ >= 0) {
       to.w[place_ / sizeof(float)] = load_scale(w.values, index);
       publish_to_block();
     }
@@ -197,7 +196,9 @@ class ScaleCopier {
   int x_index_[kRows], w_index_;  // -1: nothing to copy
 };
 
-template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
+// kAreFloats: the weights' block scales are FP32, or there are none. Others must be converted, in a longer
+// loop.
+template <bool kAreFloats, class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
   TileControl& control = block.control;
   const int first = block.first_step(), end = block.end_step(), thread = u32(thread_index()) % kCopyThreads;
   for (Ring slots, stages;; slots.advance(kTileSlots)) {
@@ -214,7 +215,7 @@ template <class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
       wait(control.empty[stages.index], stages.phase ^ 1);
       if (block.gathers())
         rows.copy(step, block.k_bytes(), shared_address(block.stage(stages.index)), tile.rows);
-      if (kByteOperands) scales.copy(step, control.scales[stages.index]);
+      if (kByteOperands) scales.copy<kAreFloats>(step, control.scales[stages.index]);
       sync_warp();
       arrive_after_copies(control.full[stages.index]);
     }

@@ -46,11 +46,16 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, T
       copy_float(to + j * 2 * kLanes, static_cast<const float*>(from.data) + index(j));
     return;
   }
-  u32 bits[kEach];
+  if (from.dtype == kE8m0) {
+#pragma unroll 1
+    for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = load_scale({from.data, kE8m0}, index(j));
+    return;
+  }
+  u16 bits[kEach];
 #pragma unroll
-  for (int j = 0; j < kEach; ++j) bits[j] = load_scale_bits(from, index(j));
+  for (int j = 0; j < kEach; ++j) bits[j] = static_cast<const u16*>(from.data)[index(j)];
 #pragma unroll
-  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode_scale(from.dtype, bits[j]);
+  for (int j = 0; j < kEach; ++j) to[j * 2 * kLanes] = decode(from.dtype, bits[j]);
 }
 
 template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, const Tile& tile, Slot& slot) {
