@@ -161,9 +161,8 @@ ITFS_DEVICE void copy_float_if(bool condition, u32 to, const float* from) {
 }
 
 // Copies the first 0 to 16 bytes of an aligned vector, and zeros the rest.
-ITFS_DEVICE void copy_first_bytes(u32 to, const void* from, int bytes, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(bytes), "l"(policy));
+ITFS_DEVICE void copy_first_bytes(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
 
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {

@@ -7,7 +7,7 @@ namespace itfs::weight_only {
 // Copies one tile's windows, stage by stage. A lane takes every 32nd row. Past the end of K they get zeros,
 // since a NaN there would get through the zeros of x.
 ITFS_DEVICE void copy_windows(const Window& window, const Scales& layout, int group, const u32 (&indices)[8],
-                              int stage, u32 to, u64 policy) {
+                              int stage, u32 to) {
   const u64 start =
       reinterpret_cast<u64>(window.data) + i64(group) * layout.group_stride * window.element_bytes;
   const u8* const aligned = reinterpret_cast<const u8*>(start & ~u64(15));
@@ -20,7 +20,7 @@ ITFS_DEVICE void copy_windows(const Window& window, const Scales& layout, int gr
     for (int i = 0; i < 8; ++i) {
       const u32 first = indices[i] * window.element_bytes + skew, from = (first & ~15) + vec;
       copy_first_bytes(to + i * kLanes * window.pitch + vec, aligned + from,
-                       lesser(greater(int(first + bytes - from), 0), 16), policy);
+                       lesser(greater(int(first + bytes - from), 0), 16));
     }
   }
 }
@@ -80,9 +80,9 @@ ITFS_DEVICE void load_weights(const Block& block) {
                         policy);
         }
         if constexpr (kFormat.has_groups) {
-          copy_windows(m.scales, mm.block_scales, group, indices, stage, to, policy);
+          copy_windows(m.scales, mm.block_scales, group, indices, stage, to);
           if (kFormat.zero_points && m.zero_points.data)
-            copy_windows(m.zero_points, mm.block_scales, group, indices, stage, to, policy);
+            copy_windows(m.zero_points, mm.block_scales, group, indices, stage, to);
           arrive_after_copies(full);
         }
       }

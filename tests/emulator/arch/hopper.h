@@ -181,7 +181,7 @@ inline void copy_float_if(bool condition, u32 to, const float* from) {
   if (condition) copy_float(shared_bytes(to, 4, 4), from);
 }
 
-inline void copy_first_bytes(u32 to, const void* from, int bytes, u64) {
+inline void copy_first_bytes(u32 to, const void* from, int bytes) {
   if (reinterpret_cast<u64>(from) % 16) fail("misaligned copy");
   own_copies().push_back(start_copy(to, nullptr, 16));
   memcpy(own_copies().back().values, from, bytes);
