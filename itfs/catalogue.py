@@ -10,19 +10,22 @@ class Target(NamedTuple):
     arch: str
     driver: str  # "cuda", "hip" or "cpu": the launcher's driver layer
     serves: str
+    shipped: bool = True  # or else its kernels are compiled where they are first needed
 
 
 TARGETS = {
     target.arch: target
     for target in (
-        Target("sm_80", "cuda", "A100, A10, L4, L40S, RTX 30 and 40"),
+        Target("sm_80", "cuda", "A100, A10, RTX 30"),
+        Target("sm_89", "cuda", "L4, L40S, RTX 40"),
         Target("sm_90a", "cuda", "H100, H200, H20"),
         Target("sm_100", "cuda", "B200, B300"),
         Target("sm_120", "cuda", "RTX 50, RTX PRO 6000"),
+        Target("compute_80", "cuda", "Jetson Orin, as PTX", shipped=False),
         Target("compute_90", "cuda", "later NVIDIA GPUs, as PTX"),
         Target("gfx942", "hip", "MI300X, MI325X"),
         Target("gfx950", "hip", "MI350X, MI355X"),
-        Target("cpu", "cpu", "any CPU"),
+        Target("cpu", "cpu", "any CPU", shipped=False),
     )
 }
 
@@ -33,8 +36,6 @@ WEIGHTS = {
     "gemm": ("fp8", "fp8fnuz"),
     "sorting": ("",),
 }
-# The formats that have GPU binaries. The CPU has them all.
-GPU_FORMATS = ("bf16", "fp16", "fp8", "fp8fnuz", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,6 @@ class Config:
         return "_".join(filter(None, (self.op, self.weights, sizes)))
 
     @property
-    def has_kernels(self) -> bool:
-        return self.arch == "cpu" or self.weights in ("", *GPU_FORMATS)
-
-    @property
     def defines(self) -> dict[str, int]:
         """The macros that the kernels and the launcher are both compiled with."""
         defines = FORMATS[self.weights].defines if self.weights else {}
@@ -64,6 +61,14 @@ class Config:
         return defines
 
 
+def config_for(op: str, weights: str, arch: str) -> Config:
+    """sm_89 has libraries of its own only for what its FP8 tensor cores speed up."""
+    return Config(op, weights, "sm_80" if arch == "sm_89" and weights != "fp8" else arch)
+
+
+def shipped_configs() -> list[Config]:
+    return [*dict.fromkeys(each for arch in TARGETS if TARGETS[arch].shipped for each in configs(arch))]
+
+
 def configs(arch: str) -> list[Config]:
-    every = (Config(op, weights, arch) for op, types in WEIGHTS.items() for weights in types)
-    return [config for config in every if config.has_kernels]
+    return [config_for(op, weights, arch) for op, types in WEIGHTS.items() for weights in types]

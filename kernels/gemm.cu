@@ -12,10 +12,12 @@ ITFS_STREAM_KERNEL(itfs_stream_1, kGemm, 1, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_8, kGemm, 8, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_16, kGemm, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_24, kGemm, 24, kBlocks)
-ITFS_KERNEL(itfs_staged, StagedParams, kStagedThreads, 2) { staged<kWidened>(p); }
+ITFS_STAGED_KERNEL(itfs_staged, kLargeTile, kStagedWide)
+ITFS_STAGED_KERNEL(itfs_staged_small, kSmallTile, kStagedWide)
 
 #if ITFS_STAGES_BYTES
-ITFS_KERNEL(itfs_staged_bytes, StagedParams, kStagedThreads, 2) { staged<kBytes>(p); }
+ITFS_STAGED_KERNEL(itfs_staged_bytes, kLargeTile, kStagedBytes)
+ITFS_STAGED_KERNEL(itfs_staged_bytes_small, kSmallTile, kStagedBytes)
 #endif
 
 #if ITFS_HOPPER

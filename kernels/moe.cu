@@ -27,14 +27,14 @@ ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kDefault)
-ITFS_KERNEL(itfs_staged, StagedParams, kStagedThreads, 2) { staged<kWidened>(p); }
+ITFS_STAGED_KERNEL(itfs_staged, kLargeTile, kStagedWide)
+ITFS_STAGED_KERNEL(itfs_staged_small, kSmallTile, kStagedWide)
 
 #if ITFS_FORMAT_NARROW_INPUT
 ITFS_STREAM_KERNEL(itfs_stream_up_blocks, kUp, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_up_fine, kUp, 16, kFine)
 ITFS_STREAM_KERNEL(itfs_stream_down_blocks, kDown, 16, kBlocks)
 ITFS_STREAM_KERNEL(itfs_stream_down_fine, kDown, 16, kFine)
-ITFS_KERNEL(itfs_staged_fine, StagedParams, kStagedThreads, 2) { staged<kWidenedFine>(p); }
 #endif
 
 #if ITFS_FORMAT == ITFS_INT4
@@ -42,7 +42,13 @@ ITFS_STREAM_KERNEL(itfs_stream_down_light, kDown, 8, kLight)
 #endif
 
 #if ITFS_STAGES_BYTES
-ITFS_KERNEL(itfs_staged_bytes, StagedParams, kStagedThreads, 2) { staged<kBytes>(p); }
+ITFS_STAGED_KERNEL(itfs_staged_bytes, kLargeTile, kStagedBytes)
+ITFS_STAGED_KERNEL(itfs_staged_bytes_small, kSmallTile, kStagedBytes)
+#endif
+
+#if ITFS_FORMAT == ITFS_UINT4
+ITFS_STAGED_KERNEL(itfs_staged_fp16, kLargeTile, kFp16)
+ITFS_STAGED_KERNEL(itfs_staged_fp16_small, kSmallTile, kFp16)
 #endif
 
 #if ITFS_HOPPER

@@ -28,7 +28,7 @@ MARKERS = {
     "smoke": "a quick pass through every kernel, for compute-sanitizer",
     "large": "needs 20 GB of GPU memory",
 }
-PTX_ARCHS = ("compute_90", "compute_80")
+PTX_ARCHS = ("compute_90", "compute_89", "compute_80")
 PORTABLE_MAINLOOPS = (Mainloop.STREAM, Mainloop.STAGED)
 LEFT_OUT = pytest.StashKey[int]()
 

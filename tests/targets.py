@@ -44,8 +44,6 @@ class Target:
 
     def refusal(self, problem: Problem) -> str | None:
         """Why the forced mainloop doesn't serve a problem. Only a reason in refusals.py can be given."""
-        if is_cpu_only(problem, devices.arch_of(problem.device)):
-            return "what runs only on the CPU"
         problem.plan()  # a call that no mainloop serves is a failure, not a skip
         return refusals.checked(problem, self.mainloop, devices.arch_of(problem.device), problem.library())
 
@@ -69,8 +67,6 @@ class Target:
 def check_gpu_plans(problems: Iterable[Problem]) -> None:
     """Holds the GPUs' launchers to refusals.py. Planning needs no GPU, so lost support shows without one."""
     for problem, arch, mainloop in itertools.product(filter(_has_rows, problems), PLANNED_ARCHS, Mainloop):
-        if is_cpu_only(problem, arch):
-            continue
         library = planner(problem.weights, arch, problem.op)
         refusals.checked(problem, mainloop, arch, library, GPUS[arch].processors)
 
@@ -80,22 +76,6 @@ def planner(weights: str, arch: str, op: str = "moe") -> Library:
     """A library of any architecture, to ask for plans. It needs no kernel to be compiled."""
     with contextlib.nullcontext() if arch == "cpu" else emulate(arch):
         return find(Config(op, weights, arch))
-
-
-def is_cpu_only(problem: Problem, arch: str) -> bool:
-    """Whether the catalogue or check_gpu_serves() says that no GPU kernel computes this."""
-    if not Config(problem.op, problem.weights, arch).has_kernels:
-        return True
-    try:
-        library = (
-            problem.library()
-            if arch == devices.arch_of(problem.device)
-            else planner(problem.weights, arch, problem.op)
-        )
-        library.plan(problem.outline(), 1)
-    except ValueError as error:
-        return "runs only on the CPU" in str(error)
-    return False
 
 
 def _has_rows(problem: Problem) -> bool:

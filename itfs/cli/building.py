@@ -63,7 +63,6 @@ def build(
     if model is None and not wanted and not tuning:
         raise click.UsageError("Say what to build: --model, --config, --all or --tuning.")
     archs = archs or local_archs()
-    _require_kernels([name.removeprefix("moe_") for name in (*names, *more_names) if "moe_" in name], archs)
     configs = [config for arch in archs for config in catalogue.configs(arch) if config.name in wanted]
     if model is not None:
         layer = model_config.read(model, tp, ep, quant)
@@ -120,18 +119,11 @@ def local_archs() -> list[str]:
         ctypes.CDLL("libcuda.so.1")
         driver = "cuda"
     except OSError:
-        driver = "hip" if os.path.exists("/dev/kfd") else "cpu"
-    return [arch for arch, target in TARGETS.items() if target.driver == driver]
-
-
-def _require_kernels(formats: Sequence[str], archs: Sequence[str]) -> None:
-    for config in (Config("moe", name, arch) for name in formats for arch in archs):
-        if not config.has_kernels:
-            raise InputError(f"The format {config.weights} runs only on the CPU, not on {config.arch}.")
+        driver = "hip" if os.path.exists("/dev/kfd") else ""
+    return [arch for arch, each in TARGETS.items() if each.driver == driver and each.shipped] or ["cpu"]
 
 
 def _serving(ops: Iterable[str], weights: Sequence[str], archs: Sequence[str]) -> list[Config]:
-    _require_kernels(weights, archs)
     configs = []
     for arch in archs:
         # FNUZ is gfx942's native FP8, and servers convert a checkpoint to it as they load it.

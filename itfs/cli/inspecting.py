@@ -143,7 +143,11 @@ def _shipped() -> list[str]:
         unusable = f"; a kernel compiler is needed for {', '.join(faults)}" if faults else ""
         return f"{len(configs) - len(faults)} of {len(configs)}{unusable}"
 
-    return [f"{arch:12}{_or_why_not(summary, arch)}" for arch in catalogue.TARGETS if arch != "cpu"]
+    return [
+        f"{arch:12}{_or_why_not(summary, arch)}"
+        for arch, target in catalogue.TARGETS.items()
+        if target.shipped
+    ]
 
 
 def _cache_summary() -> str:

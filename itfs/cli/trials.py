@@ -19,6 +19,7 @@ from itfs.modes import MODES
 from itfs.ops import checks
 from itfs.reference import cases
 from itfs.runtime import calls, devices
+from itfs.runtime.library import serving
 from itfs.tuning.trial import Trial
 
 Case = dict[str, Any]
@@ -118,12 +119,15 @@ def try_library(arch: str, name: str) -> tuple[bool, str]:
 
     Raises Error for a wrong result.
     """
-    device = next((device for device in all_devices() if _arch_or_none(device) == arch), None)
     sized = re.fullmatch(r"(gemm_\w+)_(\d+)x(\d+)", name)
     general, n, k = sized.groups() if sized else (name, None, None)
     config = next((config for config in catalogue.configs(arch) if config.name == general), None)
     if config is None:  # a user's kernel, or a library from a later release
         return False, "not run: there is no reference for it"
+    archs = ((device, _arch_or_none(device)) for device in all_devices())
+    device = next(
+        (each for each, own in archs if own and serving(config.op, config.weights, own) == config), None
+    )
     if device is None:
         return False, f"not run: no {arch} device here"
     if config.op == "sorting":

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 import torch
 
-from itfs.catalogue import TARGETS
+from itfs.catalogue import TARGETS, configs
 from itfs.errors import Error
 from itfs.runtime import library, memo
 
 _NVIDIA_ARCHS = {8: "sm_80", 9: "sm_90a", 10: "sm_100", 12: "sm_120"}  # by major compute capability
+# A cubin runs on the later minor versions too, but not on the Jetson modules among them.
+_NVIDIA_EXCEPTIONS = {(8, 7): "compute_80", (8, 9): "sm_89", (10, 1): "compute_90"}
 _overrides: dict[torch.device, str] = {}
 
 
@@ -34,9 +36,10 @@ def override(
     """For tests: calls on `device` use the libraries of `arch`, and those use a stand-in driver."""
     before = dict(_overrides), dict(library.stand_in_drivers)
     _overrides[_resolved(torch.device(device))] = arch
-    library.stand_in_drivers.pop(arch, None)
-    if driver_path:
-        library.stand_in_drivers[arch] = os.fspath(driver_path)
+    for used in {config.arch for config in configs(arch)}:
+        library.stand_in_drivers.pop(used, None)
+        if driver_path:
+            library.stand_in_drivers[used] = os.fspath(driver_path)
     memo.clear()
     try:
         yield
@@ -64,7 +67,9 @@ def _native_arch(device: torch.device) -> str:
         if torch.version.hip:
             arch = gpu.gcnArchName.partition(":")[0]  # as in gfx942:sramecc+:xnack-
         elif gpu.major >= min(_NVIDIA_ARCHS):
-            arch = _NVIDIA_ARCHS.get(gpu.major, "compute_90")
+            arch = _NVIDIA_EXCEPTIONS.get((gpu.major, gpu.minor)) or _NVIDIA_ARCHS.get(
+                gpu.major, "compute_90"
+            )
         else:
             arch = f"sm_{gpu.major}{gpu.minor}"
         if arch in TARGETS:

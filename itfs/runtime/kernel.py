@@ -148,6 +148,8 @@ class Kernel:
 
     def _prepare(self, device: torch.device) -> tuple[library.Library, Callable[[], int], int]:
         arch = devices.arch_of(device)
+        if arch in ("sm_89", "compute_80") and arch not in self._variants:
+            arch = "sm_80"  # which stands for any 8.x
         if arch not in self._variants:
             raise ValueError(
                 f"{self.name} has binaries for {', '.join(self._variants)}, "

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from itfs import bundle, settings
 from itfs.abi import Status
 from itfs.bundle.search import Named
-from itfs.catalogue import Config
+from itfs.catalogue import Config, config_for
 from itfs.errors import Error
 from itfs.log import timed
 from itfs.runtime.memo import call_cache
 
 stand_in_drivers: dict[str, str] = {}  # by arch; set through devices.override
 _found: dict[Config, "Library"] = call_cache()
+_bundled: dict[Config, Config] = call_cache()
 _opened: dict[Path, list[int]] = {}  # the inodes that each path has had
 _MAX_TACTICS = 1024
 
@@ -66,6 +67,15 @@ class Library:
         function = getattr(self._dll, f"itfs_{self._op}_tactics")
         self.raise_for(function(packed, processors, tactics, ctypes.byref(count)))
         return tactics[: count.value]
+
+
+def serving(op: str, weights: str, arch: str) -> Config:
+    """The config that an architecture's calls use. A bundle for sm_80 goes on serving sm_89."""
+    config = config_for(op, weights, arch)
+    if config.arch == "sm_89" and config not in _bundled:
+        older = Config(op, weights, "sm_80")
+        _bundled[config] = older if bundle.lookup(config) is None and bundle.lookup(older) else config
+    return _bundled.get(config, config)
 
 
 def find(config: Config) -> Library:

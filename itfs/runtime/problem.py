@@ -9,7 +9,7 @@ import torch
 from itfs import abi
 from itfs.catalogue import Config
 from itfs.runtime import devices
-from itfs.runtime.library import Library, Plan, find
+from itfs.runtime.library import Library, Plan, find, serving
 
 
 class Choice(NamedTuple):
@@ -32,12 +32,13 @@ class Problem:
     arguments: Mapping[str, Any]  # tensors go by their names in the C ABI
     sizes: Mapping[str, int]  # the C ABI's sizes, but for the device, tactic and workspace
 
+    @property
+    def config(self) -> Config:
+        return serving(self.op, self.weights, devices.arch_of(self.device))
+
     def library(self, choice: Choice = DEFAULT) -> Library:
         fixed_n_k = (self.sizes["n"], self.sizes["k"]) if choice.fixed_n_k else None
-        config = Config(self.op, self.weights, devices.arch_of(self.device), fixed_n_k)
-        if not config.has_kernels:
-            raise ValueError(f"The format {self.weights} runs only on the CPU, not on {config.arch}.")
-        return find(config)
+        return find(replace(self.config, fixed_n_k=fixed_n_k))
 
     def plan(self, choice: Choice = DEFAULT) -> Plan:
         """Raises ValueError if `choice` can't serve this problem."""

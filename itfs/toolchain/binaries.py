@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
-from itfs.catalogue import TARGETS, Config, configs
+from itfs.catalogue import Config, shipped_configs
 from itfs.errors import Error
 from itfs.toolchain.cache import write_atomically
 from itfs.toolchain.kernels import Kernels, read_manifest
@@ -107,7 +107,7 @@ def reproduce_all(sample: Sequence[Config], jobs: int) -> bool:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    known = [config for arch in TARGETS if arch != "cpu" for config in configs(arch)]
+    known = shipped_configs()
     parser = argparse.ArgumentParser(prog="python -m itfs.toolchain.binaries", description=__doc__)
     parser.add_argument("--arch", nargs="+", action="extend", help="default: every GPU")
     parser.add_argument("--config", nargs="+", action="extend", help="such as moe_fp8, or moe; default: all")

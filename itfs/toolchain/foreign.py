@@ -20,7 +20,7 @@ class Contents:
     def serves(self, arch: str) -> bool:
         if self.arch.startswith("gfx") or TARGETS[arch].driver != "cuda":
             return self.arch == arch
-        # Only the major counts: sm_80 also stands for an sm_89, whose own code has no other key.
+        # Only the major counts: sm_80 also stands for every other 8.x.
         built, wanted = (int(re.sub(r"\D", "", name)) // 10 for name in (self.arch, arch))
         if self.arch.startswith("compute_") and self.arch[-1].isdigit():
             return built <= wanted  # the driver compiles plain PTX for any later GPU

@@ -8,8 +8,8 @@ from itfs.catalogue import TARGETS, Target
 from itfs.errors import Error
 from itfs.toolchain import amd, nvidia
 
-# Never shipped: as PTX, the sm_80 code can be tested on a later GPU.
-_FOR_TESTS = {"compute_80": Target("compute_80", "cuda", "tests")}
+# As PTX, the sm_89 code can be tested on a later GPU.
+_FOR_TESTS = {"compute_89": Target("compute_89", "cuda", "tests", shipped=False)}
 
 
 def target_of(arch: str) -> Target:
@@ -26,7 +26,7 @@ def vendor_of(arch: str) -> ModuleType:
 def switches_of(arch: str) -> dict[str, int]:
     """The macros that describe an architecture to its kernels and launchers. See kernels/arch/target.h."""
     driver = target_of(arch).driver
-    is_ampere = arch in ("sm_80", "compute_80")
+    is_ampere, is_ada = arch in ("sm_80", "compute_80"), arch in ("sm_89", "compute_89")
     native_fp8 = (
         Dtype.NONE if is_ampere or driver == "cpu" else Dtype.FP8FNUZ if arch == "gfx942" else Dtype.FP8
     )
@@ -34,7 +34,9 @@ def switches_of(arch: str) -> dict[str, int]:
         "ITFS_CPU": int(driver == "cpu"),
         "ITFS_AMD": int(driver == "hip"),
         "ITFS_HOPPER": int(arch == "sm_90a"),
-        "ITFS_OVERLAPS": int(driver == "cuda" and not is_ampere),
+        "ITFS_OVERLAPS": int(driver == "cuda" and not is_ampere and not is_ada),
+        # Hopper and B200 only imitate an FP8 mma.sync, by widening both operands each time.
+        "ITFS_FP8_MMA": int(driver == "hip" or is_ada or arch == "sm_120"),
         "ITFS_NATIVE_FP8": native_fp8.value,
     }
 

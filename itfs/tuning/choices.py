@@ -10,7 +10,7 @@ import torch
 
 from itfs import bundle, settings
 from itfs.errors import Error
-from itfs.runtime import devices, memo
+from itfs.runtime import memo
 from itfs.runtime.problem import DEFAULT, Choice, Problem
 from itfs.tuning import file as tuning_file
 from itfs.tuning.file import Entry, Key
@@ -69,7 +69,7 @@ def key_of(problem: Problem) -> Key:
     words += [f"{name}={sizes[name]:d}" for name in _EXACT if sizes.get(name)]
     words += [name for name in _PRESENT if name in problem.present()]
     gpu = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
-    return Key(gpu, devices.arch_of(device), problem.op, problem.weights, " ".join(words))
+    return Key(gpu, problem.config.arch, problem.op, problem.weights, " ".join(words))
 
 
 def bucket(tokens: int) -> int:

@@ -5,6 +5,8 @@
 
 #define ITFS_DEVICE __attribute__((device, always_inline)) inline
 #define ITFS_BLOCK_SHARED __attribute__((shared))
+// An array as long as the launch makes it.
+#define ITFS_DYNAMIC_SHARED(Type, name) extern ITFS_BLOCK_SHARED Type name[]
 // Defines a kernel whose one argument is `p`. Two waves share a SIMD, which leaves each 256 registers.
 #define ITFS_KERNEL(name, Params, threads, blocks_per_sm)                                                 \
   extern "C"                                                                                              \
@@ -32,6 +34,9 @@ ITFS_DEVICE void sync_block() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+
+// The compiler moves no instruction past this.
+ITFS_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 ITFS_DEVICE void sync_warp() {}  // a wave runs in step
 ITFS_DEVICE LaneMask ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
@@ -70,6 +75,26 @@ ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
 
 ITFS_DEVICE void copy_float(float* to, const float* from) { *to = *from; }
 ITFS_DEVICE void wait_for_copies() {}
+
+// Copies 16 bytes for each lane that is `live`, to adjacent places from `to` on. Only gfx950 can.
+template <int kFetchBytes> ITFS_DEVICE void copy_to_shared(void* to, const void* from, bool live) {
+#ifndef __gfx942__
+  if (!live) return;
+  __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
+                                   (__attribute__((address_space(3))) void*)to, 16, 0, 0);
+#endif
+}
+
+ITFS_DEVICE void end_copy_group() {}
+
+// Waits for every load, so two stages are as good as more. The compiler then needs no wait between copies.
+ITFS_DEVICE void wait_for_copy_groups(int) {
+  constexpr int kNoLoadsLeft = 0x0f70;  // vmcnt(0)
+  __builtin_amdgcn_s_waitcnt(kNoLoadsLeft);
+}
+
+ITFS_DEVICE void load_matrices(const void* from, u32* words);  // NVIDIA's alone
+
 ITFS_DEVICE void prefetch(const u8*, int) {}
 ITFS_DEVICE void discard_line(const u8*) {}
 
@@ -77,6 +102,9 @@ ITFS_DEVICE void discard_line(const u8*) {}
 
 ITFS_DEVICE float as_float(u32 bits) { return bit_cast<float>(bits); }
 ITFS_DEVICE u32 as_bits(float value) { return bit_cast<u32>(value); }
+// The same value, but the compiler can't move work that depends on it to an earlier place.
+ITFS_DEVICE u32 pinned(u32 value) { return __builtin_amdgcn_mov_dpp(value, 0xe4, 0xf, 0xf, true); }
+ITFS_DEVICE float pinned(float value) { return value; }
 ITFS_DEVICE float round_to_even(float value) { return __builtin_rintf(value); }
 ITFS_DEVICE float min_float(float a, float b) { return __builtin_fminf(a, b); }
 ITFS_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
@@ -183,23 +211,16 @@ ITFS_DEVICE Accums mfma(const u32* w, const u32* x, Accums accums) {
 #undef ITFS_MFMA
 }
 
-// Multiplies kWords words of each operand from each lane.
-template <Dtype kDtype, int kWords>
-ITFS_DEVICE void mma_words(float (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+// Multiplies kWords words of each operand from each lane. The sums of int8 are integers.
+template <Dtype kDtype, int kWords, class Sum>
+ITFS_DEVICE void mma_words(Sum (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
   static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
   constexpr int kAtOnce = lesser(kWords, kNativeFp8 == kFp8fnuz ? 2 : kDtype == kFp8 ? 8 : 4);
-  Vector<float, 4> floats = {accums[0], accums[1], accums[2], accums[3]};
-  Vector<int, 4> integers = {};
+  Vector<Sum, 4> sums = {accums[0], accums[1], accums[2], accums[3]};
 #pragma unroll
-  for (int i = 0; i < kWords; i += kAtOnce) {
-    if constexpr (kDtype == kInt8) {
-      integers = mfma<kDtype, kAtOnce>(w[0] + i, x + i, integers);
-    } else {
-      floats = mfma<kDtype, kAtOnce>(w[0] + i, x + i, floats);
-    }
-  }
+  for (int i = 0; i < kWords; i += kAtOnce) sums = mfma<kDtype, kAtOnce>(w[0] + i, x + i, sums);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) accums[i] = kDtype == kInt8 ? accums[i] + integers[i] : floats[i];
+  for (int i = 0; i < 4; ++i) accums[i] = sums[i];
 }
 
 template <Dtype kDtype>

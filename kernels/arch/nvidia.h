@@ -4,7 +4,7 @@
 
 #define ITFS_DEVICE __device__ __forceinline__
 #define ITFS_BLOCK_SHARED __shared__
-// An array as long as the launch makes it. Only Hopper's kernels have one.
+// An array as long as the launch makes it.
 #define ITFS_DYNAMIC_SHARED(Type, name) extern __shared__ Type name[]
 // Defines a kernel whose one argument is `p`.
 #define ITFS_KERNEL(name, Params, threads, blocks_per_sm) \
@@ -21,6 +21,7 @@ ITFS_DEVICE int block_x() { return blockIdx.x; }
 ITFS_DEVICE int block_y() { return blockIdx.y; }
 ITFS_DEVICE int grid_x() { return gridDim.x; }
 ITFS_DEVICE void sync_block() { __syncthreads(); }
+ITFS_DEVICE void keep_order() {}
 ITFS_DEVICE void sync_warp() { __syncwarp(); }
 ITFS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 ITFS_DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
@@ -77,6 +78,32 @@ ITFS_DEVICE void copy_float(float* to, const float* from) {
 
 ITFS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Copies 16 bytes for each lane that is `live`, to adjacent places from `to` on. L2 fetches kFetchBytes at a
+// time.
+template <int kFetchBytes> ITFS_DEVICE void copy_to_shared(void* to, const void* from, bool live) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::%3B [%0], [%1], 16;}" ::"r"(
+          shared_address(to) + threadIdx.x % 32 * 16),
+      "l"(from), "r"(int(live)), "n"(kFetchBytes));
+}
+
+ITFS_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;"); }
+
+// Waits for this thread's groups of copies, but for the last `pending`, which is at most 3.
+ITFS_DEVICE void wait_for_copy_groups(int pending) {
+  asm volatile("cp.async.wait_group 3;" ::: "memory");
+  if (pending < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
+ITFS_DEVICE void load_matrices(const void* from, u32* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(from)));
+}
+
 // Only a hint, so it is safe before wait_for_previous_kernel(). Both are multiples of 16.
 ITFS_DEVICE void prefetch(const u8* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -93,6 +120,17 @@ ITFS_DEVICE void discard_line(const u8* line) {
 
 ITFS_DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 ITFS_DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+// The same value, but the compiler must read it here, and so can't merge the branches that lead to it.
+ITFS_DEVICE float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+ITFS_DEVICE u32 pinned(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 ITFS_DEVICE float round_to_even(float value) { return rintf(value); }
 ITFS_DEVICE float min_float(float a, float b) { return fminf(a, b); }
 
@@ -207,23 +245,20 @@ ITFS_DEVICE void mma(float (&accums)[4], const u32 (&w)[kLaneRows][2], u32 x0, u
       : code(accums[0]), code(accums[1]), code(accums[2]), code(accums[3]) \
       : "r"(w[0][i]), "r"(w[1][i]), "r"(w[0][i + 1]), "r"(w[1][i + 1]), "r"(x[i]), "r"(x[i + 1]))
 
-// Multiplies kWords words of each operand from each lane.
-template <Dtype kDtype, int kWords>
-ITFS_DEVICE void mma_words(float (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+// Multiplies kWords words of each operand from each lane. The sums of int8 are integers.
+template <Dtype kDtype, int kWords, class Sum>
+ITFS_DEVICE void mma_words(Sum (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
   static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
-  int integers[4] = {};
 #pragma unroll
   for (int i = 0; i < kWords; i += 2) {
     if constexpr (kDtype == kInt8) {
-      ITFS_MMA_BYTES("s32.s8.s8.s32", "+r", integers);
+      ITFS_MMA_BYTES("s32.s8.s8.s32", "+r", accums);
     } else if constexpr (kDtype == kNativeFp8) {
       ITFS_MMA_BYTES("f32.e4m3.e4m3.f32", "+f", accums);
     } else {
       mma<kDtype>(accums, {{w[0][i], w[0][i + 1]}, {w[1][i], w[1][i + 1]}}, x[i], x[i + 1]);
     }
   }
-#pragma unroll
-  for (int i = 0; kDtype == kInt8 && i < 4; ++i) accums[i] += integers[i];
 }
 
 }  // namespace itfs

@@ -63,12 +63,19 @@ ITFS_DEVICE float largest_in_block(const float (&values)[8]) {
   return max_of_lanes<kBlockVecs>(largest);
 }
 
+// The power of two whose inverse brings values up to `largest` into FP16's range.
+ITFS_DEVICE float fp16_scale_for(float largest) {
+  return as_float((lesser(greater(as_bits(largest) >> 23, 15u), 254u) - 14) << 23);
+}
+
+ITFS_DEVICE float inverse_of_power(float power) { return as_float((254 << 23) - as_bits(power)); }
+
 // Scales values up to `largest` into FP16's range by a power of two, and returns what undoes that.
 ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
-  const u32 exponent = lesser(greater(as_bits(largest) >> 23, 15u), 254u) - 14;
+  const float scale = fp16_scale_for(largest);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] *= as_float((254 - exponent) << 23);
-  return as_float(exponent << 23);
+  for (int i = 0; i < 8; ++i) values[i] *= inverse_of_power(scale);
+  return scale;
 }
 
 // A fetched vector as the 16-bit `operand` of a format with groups: in the weights' order, and needing no

@@ -1,214 +1,239 @@
-// The portable mainloop for many rows: both operands pass through shared memory, 128 bytes of K at a
-// time, and the next step waits in registers meanwhile.
-//
-// Four warps, two by two, each multiply 64 weight rows by kLanes tokens. One buffer is enough, since
-// a second block on the same processor computes while this one is at its barriers.
+// One step of K. A warp keeps its panels' weights in registers, widened once, while the strips of x pass by.
+// So a tile's time follows its rows, and scaling a strip's sums needs few registers.
 #pragma once
-#include "epilogue/gate.h"
-#include "numbers/tile_cursor.h"
-#include "staged/params.h"
-#include "steps/prepare.h"
+#include "formats/dequantize.h"
+#include "staged/layout.h"
 
 namespace itfs {
 
-constexpr int kStagedThreads = kStagedWarps * kLanes;
-constexpr int kRowVecs = 8;
+constexpr int kStripTiles = kStripRows / kMmaTokens;
+constexpr int kLaneTokens = kStripTiles * kLaneRows;  // of a strip, in a lane's accumulators
 
-template <int kRows> struct SwizzledRows {
-  Vec16 vecs[kRows * kRowVecs];
+// Which row of a strip that is.
+ITFS_DEVICE int lane_token(u32 lane, int i) {
+  return i / kLaneRows * kMmaTokens + mma_accum_token(lane, i % kLaneRows);
+}
 
-  // Spreads the lanes that access memory together over the banks, on both vendors. The pattern
-  // repeats every 8 rows, so a constant multiple of 8 in `rows_on` costs no register.
-  ITFS_DEVICE Vec16& at(u32 row, u32 vec, int rows_on) {
-    return (vecs + row * kRowVecs + (vec ^ row % 2 * 5 ^ row / 2 % 4))[rows_on * kRowVecs];
+// A panel times a strip.
+template <class Number> struct PanelSums {
+  Number sums[2][kStripTiles][4];
+
+  ITFS_DEVICE Number& at(int tile, int row, int token) {
+    return sums[tile][token / kLaneRows][row * kLaneRows + token % kLaneRows];
   }
 };
 
-struct StagedOperands {
-  SwizzledRows<kStagedWeights> w;
-  SwizzledRows<kStagedTokens> x;
-};
+template <class Layout> class StagedLoop {
+  using Stage = typename Layout::Stage;
+  static constexpr Dtype kOperand = Layout::kOperand;
+  static constexpr int kPanels = Layout::kWarpPanels, kStrips = Layout::kWarpStrips;
 
-// One thread's share of an operand's step: 16 bytes of some rows, which become kGrowth vectors each.
-template <int kRows, int kGrowth> class OperandLoader {
-  static constexpr int kChunks = kRowVecs / kGrowth, kRowsAtOnce = kStagedThreads / kChunks;
-  static constexpr int kLoads = kRows / kRowsAtOnce;
+  // A fragment is the stretch of K that is read from shared memory at once: for a lane, kVecs vectors a row.
+  static constexpr int kVecs = ITFS_AMD && kOperand == kFp8 ? 2 : 1, kWords = 4 * kVecs;
+  static constexpr int kFragments = 2 * Layout::kXLines / kVecs;
+  // The fragments of weights that are in registers together.
+  static constexpr int kHeld = kPanels == 1 ? 2 / kVecs : 1;
+
+  // A wave has fewer multiplies in a strip. So on AMD a branch skips two strips, and the fragments of the
+  // next two are read before them. On NVIDIA a fragment's registers are read into again as soon as they are
+  // free.
+  static constexpr int kRun = ITFS_AMD && kOperand != kFp8fnuz ? 2 : 1;
+  static constexpr int kAhead = ITFS_AMD ? kRun * kHeld : 2, kXHeld = ITFS_AMD ? 2 * kAhead : kAhead;
+  static constexpr bool kLoadsMatrices = !ITFS_AMD && !Layout::kWidensWeights;
+
+  using XFragment = u32[kStripTiles][kWords];
+  using WeightFragment = u32[kPanels][2][kLaneRows][kWords];
 
  public:
-  // `source(i)` is the row in memory that is the tile's row i.
-  template <class Source> ITFS_DEVICE explicit OperandLoader(Source source) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) sources_[i] = source(first_row() + i * kRowsAtOnce);
-  }
+  PanelSums<float> accums[kStrips][kPanels] = {};
 
-  // Past the end of a row, `bytes_left` on, come zeros.
-  ITFS_DEVICE void load(const u8* step, i64 stride, int bytes_left) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) held_[i] = {};
-    if (chunk() * int(sizeof(Vec16)) >= bytes_left) return;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i)
-      held_[i] = reinterpret_cast<const Vec16*>(step + sources_[i] * stride)[chunk()];
-  }
+  static ITFS_DEVICE int first_panel(u32 warp) { return warp * kPanels % Layout::kPanels; }
+  static ITFS_DEVICE int first_strip(u32 warp) { return kPanels == 1 ? 0 : warp * kPanels / Layout::kPanels; }
 
-  // `convert` makes a vector from 4 / kGrowth words.
-  template <class Convert> ITFS_DEVICE void store(SwizzledRows<kRows>& to, Convert convert) const {
-#pragma unroll
-    for (int i = 0; i < kLoads * kGrowth; ++i) {
-      const int load = i / kGrowth, part = i % kGrowth;
-      to.at(first_row(), chunk() * kGrowth + part, load * kRowsAtOnce) =
-          convert(held_[load].words + part * 4 / kGrowth);
-    }
-  }
+  // Where a lane starts to read in a stage's x and w. XOR leads from there to its other vectors.
+  // Where weights are widened, it has an unbroken quarter of the step, which is one vector of weights.
+  struct Places {
+    u32 x, w;
 
- private:
-  static ITFS_DEVICE int chunk() { return u32(thread_index()) % kChunks; }
-  static ITFS_DEVICE int first_row() { return u32(thread_index()) / kChunks; }
-
-  u32 sources_[kLoads];
-  Vec16 held_[kLoads];
-};
-
-// The rows of w that a tile reads. When gated, a warp has 32 gate rows and then their 32 up rows.
-struct TileWeights {
-  int first_column, n;
-  bool gated;
-
-  ITFS_DEVICE int column(int i) const {
-    return lesser(first_column + (gated ? i / 64 * 32 + i % 32 : i), n - 1);
-  }
-  ITFS_DEVICE bool is_up(int i) const { return gated && i % 64 >= 32; }
-};
-
-template <StagedMode kMode> class StagedLoop {
-  static constexpr Dtype kOperand = kMode == kBytes ? kNarrow : kWide;
-  static constexpr int kOperandBits = bits_of(kOperand);
-  static constexpr int kStepK = kRowVecs * 128 / kOperandBits;
-  // A MoE layer's rows were rewritten as operands beforehand. A GEMM has no workspace for that.
-  static constexpr int kInputBits = kIsGemm ? 8 : kOperandBits;
-  static constexpr int kScales = kMode == kWidenedFine ? 2 : 1;  // of a row of w, in a step
-  static constexpr int kBlockWords = 8 / kScales;                // of a lane, for one row and one scale
-  static constexpr bool kHalves = kOperand == kFp8fnuz;
-
- public:
-  float accums[4][4][4] = {};  // [16 weight rows][kMmaTokens tokens]
-
-  static ITFS_DEVICE int first_weight() { return u32(thread_index()) / kLanes % 2 * 64; }
-  static ITFS_DEVICE int first_token() { return u32(thread_index()) / kLanes / 2 * kLanes; }
-
-  ITFS_DEVICE void run(const StagedParams& p, const Tile& tile, const TileWeights& weights,
-                       StagedOperands& shared) {
-    const Matmul& mm = p.mm;
-    const bool prepared = kIsGemm && mm.prepared;
-    // Interleaved up rows lie half a stride after their gates, so rows are counted in half strides.
-    const int w_rows = 1 << (!kIsGemm && mm.w_up_offset && mm.w_up_offset < mm.w_stride),
-              up_rows = w_rows > 1 ? 1 : mm.n;
-    const auto x_row = [&](int i) { return greater(source_row(mm, tile, i), 0); };
-    OperandLoader<kStagedWeights, kOperandBits / kFormat.bits> w([&](int i) {
-      return prepared ? prepared_row(weights.column(i))
-                      : weights.column(i) * w_rows + weights.is_up(i) * up_rows;
-    });
-    OperandLoader<kStagedTokens, kOperandBits / kInputBits> x(x_row);
-
-    // A lane loads one scale of each operand, and the warp shares them by shuffles.
-    const int lane = lane_index(), w_scale_row = first_weight() + lane % 4 * 16;
-    const int x_scale_row = x_row(first_token() + lane);
-    [[maybe_unused]] const float* x_scales = static_cast<const float*>(mm.x.scales.values.data);
-    u32 w_scale = 0;
-    float x_scale = 1;
-    const auto load = [&](int k) {
-      const i64 w_offset = prepared ? k / 128 * i64(mm.n) * 128 + k % 128 : k / 8 * kFormat.bits;
-      const i64 x_offset = k / 8 * i64(!kIsGemm && p.spread ? 16 : kInputBits);
-      const int eights = lesser(mm.k - k, int(kStepK)) / 8;
-      w.load(mm.w + tile.group * mm.w_group_stride + w_offset, mm.w_stride >> (w_rows - 1),
-             eights * kFormat.bits);
-      x.load(mm.x.data + tile.batch * mm.x.group_stride + x_offset, mm.x.stride, eights * kInputBits);
-      if constexpr (kFormat.has_scales) {
-        const int column = lesser(k + lane / 4 % kScales * 32, mm.k - 1);
-        const Scales& of_w = mm.block_scales;
-        if (of_w.values.data)
-          w_scale =
-              load_scale_bits(of_w.values, weight_scale_index(of_w, tile.group, weights.column(w_scale_row),
-                                                              weights.is_up(w_scale_row), column));
-        if (x_scales) x_scale = x_scales[scale_index(mm.x.scales, tile.batch, x_scale_row, k)];
+    ITFS_DEVICE Places() {
+      const u32 warp = u32(thread_index()) / kLanes, lane = lane_index(), line = mma_line(lane),
+                quarter = mma_quarter(lane);
+      if (kLoadsMatrices) {
+        x = Layout::x_offset(lane % 8, lane / 8), w = Layout::w_offset(lane % 16, lane / 16);
+      } else {
+        x = Layout::x_offset(line, quarter * (Layout::kWidensWeights ? kFragments : 1)),
+        w = Layout::w_offset(line, quarter);
       }
+      x = pinned(x + first_strip(warp) * Layout::kStripBytes);
+      w = pinned(w + first_panel(warp) * kPanelRows * Layout::kWeightBytes);
+    }
+  };
+
+  // Multiplies the warp's first `strips` strips. It calls between(i) before strip i, empty or not.
+  // With several `passes`, each takes only the lanes of one block of scales.
+  template <class Between>
+  ITFS_DEVICE void multiply(const Stage& stage, const Places& places, int strips, int pass, int passes,
+                            Between between) {
+    const u32 warp = u32(thread_index()) / kLanes;
+    Vec16 packed[2][kLaneRows];
+    if constexpr (Layout::kWidensWeights) read_packed(stage.tail->w + places.w, pass, passes, packed);
+    float block_scales[2] = {};
+#pragma unroll
+    for (int tile = 0; kScalesAccums && tile < 2; ++tile)
+      block_scales[tile] = stage.tail->block_scales[warp][passes == 2 ? 2 * pass : pass][tile];
+    // A wave's lane has one token in each strip, so it can hold all of their scales.
+    float x_scales[kStrips][kLaneTokens];
+    const auto read_x_scales = [&](int strip) {
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i)
+        x_scales[strip][i] = stage.tail->x_scales[strip * kStripRows + lane_token(lane_index(), i)];
     };
+#pragma unroll
+    for (int strip = 0; kScalesAccums && ITFS_AMD && strip < kStrips; ++strip) read_x_scales(strip);
 
-    const bool has_tokens = warp_index() / 2 * kLanes < tile.rows;
-    const float doubling =
-        (kHalves && kFormat.dtype == kFp8 ? 2 : 1) * (kHalves && mm.x.dtype == kFp8 ? 2 : 1);
-    load(0);
-    for (int k = 0; k < mm.k; k += kStepK) {
-      sync_block();
-      w.store(shared.w, [](const u32* words) { return as_operand<kFormat.dtype>(words); });
-      store_input(x, mm.x.dtype, shared.x);
-      const float w_factor = decode_scale_or_1(mm.block_scales.values, w_scale) * doubling;
-      const float x_factor = x_scale;
-      sync_block();
-      if (k + kStepK < mm.k) load(k + kStepK);
-      if (!has_tokens) continue;
-#pragma unroll 1
-      for (int block = 0; block < kScales; ++block) multiply(shared, block, w_factor, x_factor);
+#pragma unroll
+    for (int first = 0; first < kFragments; first += kHeld) {
+      WeightFragment w[kHeld];
+      XFragment x[kXHeld];
+      // At worst this reads from just past the last strip.
+      const auto read_ahead = [&](int i) {
+        if (i / kHeld < kStrips)
+          read_x(stage.x + i / kHeld * kPanels * Layout::kStripBytes, places.x, first + i % kHeld,
+                 x[i % kXHeld]);
+      };
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        read_ahead(i);
+        if (i >= kHeld) continue;
+        if constexpr (Layout::kWidensWeights) {
+          widen_weights(packed, stage.tail->group_scales, first + i, w[i]);
+        } else {
+          read_weights(stage.tail->w, places.w, first + i, w[i]);
+        }
+      }
+#pragma unroll
+      for (int run = 0; run < kStrips; run += kRun) {
+        if (first == 0) between(run);
+        if (run >= strips) continue;
+#pragma unroll
+        for (int i = 0; ITFS_AMD && i < kAhead; ++i) read_ahead(run * kHeld + kAhead + i);
+        keep_order();
+#pragma unroll
+        for (int strip = run; strip < run + kRun; ++strip) {
+          const auto multiply_into = [&](auto* sums) {
+#pragma unroll
+            for (int i = 0; i < kHeld; ++i) {
+              const int place = strip * kHeld + i;
+#pragma unroll
+              for (int t = 0; t < kPanels * 2 * kStripTiles; ++t) {
+                const int panel = t / (2 * kStripTiles), tile = t / kStripTiles % 2, x_tile = t % kStripTiles;
+                mma_words<kOperand>(sums[panel].sums[tile][x_tile], w[i][panel][tile],
+                                    x[place % kXHeld][x_tile]);
+              }
+              if (!ITFS_AMD) read_ahead(place + kAhead);
+            }
+          };
+          if constexpr (kScalesAccums) {
+            Part part = empty_part();
+            if (!ITFS_AMD) read_x_scales(strip);
+            multiply_into(&part);
+            add_scaled(part, block_scales, x_scales[strip], accums[strip][0]);
+          } else {
+            multiply_into(accums[strip]);
+          }
+        }
+      }
     }
   }
 
  private:
-  template <Dtype kDtype> static ITFS_DEVICE Vec16 as_operand(const u32* words) {
-    if constexpr (kMode != kBytes) return widen<kDtype>(words);
-    return kHalves && kDtype == kFp8 ? halved_as_fnuz(words) : vec_of(words);
+  using Part = PanelSums<Select<kOperand == kInt8, int, float>>;
+  // Integer sums start from this float's bits, so that a subtraction converts them. They stay within 2^21.
+  static constexpr float kRounder = 0x1.8p23f;
+
+  static ITFS_DEVICE Part empty_part() {
+    Part part = {};
+#pragma unroll
+    for (int i = 0; kOperand == kInt8 && i < 8 * kStripTiles; ++i)
+      part.sums[i / 4 % 2][i / 8][i % 4] = int(as_bits(kRounder));
+    return part;
   }
 
-  template <class X>
-  static ITFS_DEVICE void store_input(const X& x, Dtype dtype, SwizzledRows<kStagedTokens>& to) {
-    if constexpr (!kIsGemm && !kHalves) {
-      x.store(to, [](const u32* words) { return vec_of(words); });
-    } else if (dtype == kFp8) {
-      x.store(to, [](const u32* words) { return as_operand<kFp8>(words); });
-    } else {
-      x.store(to, [](const u32* words) { return as_operand<kFp8fnuz>(words); });
+  static ITFS_DEVICE float value_of(float sum) { return sum; }
+  static ITFS_DEVICE float value_of(int sum) { return as_float(sum) - kRounder; }
+
+  static ITFS_DEVICE void add_scaled(Part& part, const float (&block_scales)[2], const float* x_scales,
+                                     PanelSums<float>& accums) {
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneTokens; ++i) {
+      const int tile = i % 2, token = i / 2;
+      const float factor = block_scales[tile] * x_scales[token];
+#pragma unroll
+      for (int row = 0; row < kAccumRows; ++row)
+        accums.at(tile, row, token) += value_of(part.at(tile, row, token)) * factor;
     }
   }
 
-  // Of every four vectors in a row, a lane takes one.
-  template <int kRows>
-  static ITFS_DEVICE void read_row(SwizzledRows<kRows>& from, int first, int row, int block,
-                                   u32 (&words)[kBlockWords]) {
+  static ITFS_DEVICE void read_vec(const u8* from, u32* words) {
+    const Vec16 vec = *reinterpret_cast<const Vec16*>(from);
 #pragma unroll
-    for (int i = 0; i < kBlockWords / 4; ++i) {
+    for (int i = 0; i < 4; ++i) words[i] = vec.words[i];
+  }
+
+  static ITFS_DEVICE void read_x(const u8* strip, u32 place, int fragment, XFragment& x) {
+#pragma unroll
+    for (int i = 0; i < kStripTiles * kVecs; ++i) {
+      const int tile = i / kVecs, vec = Layout::kWidensWeights ? fragment : 4 * (fragment + i % kVecs);
+      const u8* const from = strip + (place ^ vec * 16) + tile * kMmaTokens * kLineBytes;
+      if constexpr (kLoadsMatrices) {
+        load_matrices(from, x[tile]);
+      } else {
+        read_vec(from, x[tile] + i % kVecs * 4);
+      }
+    }
+  }
+
+  static ITFS_DEVICE void read_weights(const u8* rows, u32 place, int fragment, WeightFragment& w) {
+    constexpr int kParts = kVecs * kLaneRows;
+#pragma unroll
+    for (int i = 0; i < kPanels * 2 * kParts; ++i) {
+      const int tile = i / kParts, part = i % kParts, vec = 4 * fragment + part * 4 / kLaneRows;
+      const u8* const from = rows + (place ^ vec * 16) + tile * 16 * Layout::kWeightBytes;
+      auto& to = w[tile / 2][tile % 2];
+      if constexpr (kLoadsMatrices) {
+        // In this order the four registers are those of one mma.
+        u32 words[4];
+        load_matrices(from, words);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) to[j % 2][2 * part + j / 2] = words[j];
+      } else {
+        read_vec(from, to[0] + 4 * part);
+      }
+    }
+  }
+
+  static ITFS_DEVICE void read_packed(const u8* first, int pass, int passes, Vec16 (&packed)[2][kLaneRows]) {
+    const u32 quarter = mma_quarter(lane_index());
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneRows; ++i) {
+      Vec16& vec = packed[i / kLaneRows][i % kLaneRows];
+      vec = {};
+      if (kIsGemm || !kScalesAccums || int(quarter) * passes / 4 == pass)
+        read_vec(first + i * (16 / kLaneRows) * Layout::kWeightBytes, vec.words);
+    }
+  }
+
+  static ITFS_DEVICE void widen_weights(const Vec16 (&packed)[2][kLaneRows], const LaneScales* all_scales,
+                                        int fragment, WeightFragment& w) {
+    const LaneScales scales = kFormat.has_groups ? all_scales[thread_index()] : LaneScales{};
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneRows; ++i) {
+      const u32* const words = packed[i / kLaneRows][i % kLaneRows].words + fragment * kFormat.bits / 4;
+      const u32 low = pick_bytes<0x1010>(scales.words[i], 0), high = pick_bytes<0x3232>(scales.words[i], 0);
       const Vec16 vec =
-          from.at(first + mma_line(lane_index()), (block + i) * 4 + mma_quarter(lane_index()), row);
+          dequantize<kOperand>(words, {fragment * LaneScales::kGroups < kFragments ? low : high, high});
 #pragma unroll
-      for (int word = 0; word < 4; ++word) words[4 * i + word] = vec.words[word];
-    }
-  }
-
-  ITFS_DEVICE void multiply(StagedOperands& shared, int block, float w_factor, float x_factor) {
-    constexpr int kAccumTokens = kLaneRows;  // that a lane has in one mma's accumulators
-    u32 x[4][kBlockWords];
-    float x_factors[4][kAccumTokens];
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      read_row(shared.x, first_token(), t * kMmaTokens, block, x[t]);
-#pragma unroll
-      for (int i = 0; kFormat.has_scales && i < kAccumTokens; ++i) {
-        x_factors[t][i] =
-            as_float(read_lane(as_bits(x_factor), t * kMmaTokens + mma_accum_token(lane_index(), i)));
-      }
-    }
-#pragma unroll
-    for (int tile = 0; tile < 4; ++tile) {
-      u32 w[kLaneRows][kBlockWords];
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) read_row(shared.w, first_weight(), tile * 16 + r * 8, block, w[r]);
-      const float factor = kFormat.has_scales ? as_float(read_lane(as_bits(w_factor), block * 4 + tile)) : 1;
-#pragma unroll
-      for (int t = 0; t < 4; ++t) {
-        float part[4] = {};
-        mma_words<kOperand>(kFormat.has_scales ? part : accums[tile][t], w, x[t]);
-#pragma unroll
-        for (int i = 0; kFormat.has_scales && i < 4; ++i)
-          accums[tile][t][i] += part[i] * (factor * x_factors[t][i % kAccumTokens]);
-      }
+      for (int j = 0; j < 4; ++j) w[0][i / kLaneRows][i % kLaneRows][j] = vec.words[j];
     }
   }
 };

@@ -35,10 +35,8 @@ struct PrepareParams {
   int out_stride;  // in bytes
   Dtype out_dtype;
   float* out_scales;  // [rows, k / 128]; for sorted rows, [k / 128, scale_pitch(rows)]
-  bool spread;        // each block of 8-bit values starts where 16-bit ones would, so `out` may be x itself
   bool one_scale;     // a row of FP16 gets one scale, and a whole block of threads
   bool long_blocks;   // two blocks of 8-bit values share a scale
-  const int* live_rows;  // if set, the rows from this one on hold nothing
   // The batched form: each expert has routing.tokens rows, of which this many are live. See
   // prepare_batched.h.
   const int* counts;

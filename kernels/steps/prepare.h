@@ -9,15 +9,19 @@ namespace itfs {
 // The 8-bit dtype that activations are quantised to, where the tensor cores take one.
 constexpr Dtype kNarrow = kFormat.dtype == kInt8 || kNativeFp8 == kNoDtype ? kInt8 : kNativeFp8;
 
+// The scale of a block of kNarrow. Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round
+// alike on every GPU.
+constexpr bool kHalvesInput = kFormat.dtype == kFp8 && kNarrow == kFp8fnuz;
+ITFS_DEVICE float narrow_scale_for(float largest) {
+  return kHalvesInput ? 2 * scale_for(kFp8, largest) : scale_for(kNarrow, largest);
+}
+
 // Eight values that `scale` multiplies, as eight bytes. A whole warp calls it.
 ITFS_DEVICE ScaledVec quantize_vec(const Input& x, const float (&values)[8], float scale, bool long_blocks) {
-  // Halved, the values of e4m3fn are values of fnuz, so e4m3fn weights round alike on every GPU.
-  constexpr bool kHalves = kFormat.dtype == kFp8 && kNarrow == kFp8fnuz;
   float largest = largest_in_block(values);
   if (kFormat.dtype == kInt8 && long_blocks)
     largest = max_or_nan(largest, as_float(read_xor_lane(as_bits(largest), kBlockVecs)));
-  float block_scale = x.fixed_scale ? 1 : scale_for(kHalves ? kFp8 : kNarrow, largest);
-  if (kHalves) block_scale *= 2;
+  const float block_scale = !x.fixed_scale ? narrow_scale_for(largest) : kHalvesInput ? 2 : 1;
   const float inverse = fast_reciprocal(block_scale);
   ScaledVec result = {{}, block_scale * scale};
 #pragma unroll
@@ -42,10 +46,9 @@ ITFS_DEVICE u8* out_row(const PrepareParams& p, int row) { return p.out + row * 
 ITFS_DEVICE void store_operand(const PrepareParams& p, int row, int column, i64 scale_index,
                                const ScaledVec& operand) {
   if constexpr (kFormat.has_narrow_input) {
-    const int within = column & (kScaleBlock - 1);
-    *reinterpret_cast<u64*>(out_row(p, row) + (((column - within) << p.spread) + within)) =
-        operand.vec.words[0] | u64(operand.vec.words[1]) << 32;
-    if (within == 0) p.out_scales[scale_index] = operand.scale;
+    *reinterpret_cast<u64*>(out_row(p, row) + column) = operand.vec.words[0] | u64(operand.vec.words[1])
+                                                                                   << 32;
+    if (u32(column) % kScaleBlock == 0) p.out_scales[scale_index] = operand.scale;
   } else {
     reinterpret_cast<Vec16*>(out_row(p, row))[column >> 3] = operand.vec;
   }
@@ -83,7 +86,6 @@ ITFS_DEVICE void rewrite_input(const PrepareParams& p, u32 stretch) {
   const u32 stretches = ceil_div(p.k, kPrepareColumns);
   const int row = stretch / stretches, first = stretch % stretches * kPrepareColumns + lane_index() * 8;
   if (row >= routing.tokens * (p.rows_are_pairs ? routing.topk : 1)) return;
-  if (p.live_rows && row >= *p.live_rows) return;
   const int expert = p.rows_are_pairs ? local_expert(routing, expert_of_pair(routing, row)) : 0;
   if (expert < 0) return;
 

@@ -7,8 +7,9 @@ namespace itfs {
 
 namespace cuda {
 
-constexpr int kProcessorCount = 16, kMaxDynamicSharedBytes = 8;  // attributes of a device, a function
-constexpr int kClusterSize = 4, kMayOverlap = 6;                 // attributes of a launch
+constexpr int kProcessorCount = 16, kBlockSharedBytes = 97;  // attributes of a device
+constexpr int kMaxDynamicSharedBytes = 8;                    // of a function
+constexpr int kClusterSize = 4, kMayOverlap = 6;             // attributes of a launch
 constexpr int kSharedPercent = 9;  // of a function: how it divides shared memory and L1 cache
 constexpr int kRelaxedCapture = 2;
 
@@ -61,7 +62,7 @@ static struct {
 
 struct Device {
   void* context;
-  int handle, processors;
+  int handle, processors, shared_bytes;
 };
 
 static void* module;
@@ -100,6 +101,7 @@ inline int load_device(int ordinal) {
   void* context;
   ITFS_CUDA(cuDeviceGet, &device.handle, ordinal);
   ITFS_CUDA(cuDeviceGetAttribute, &device.processors, kProcessorCount, device.handle);
+  ITFS_CUDA(cuDeviceGetAttribute, &device.shared_bytes, kBlockSharedBytes, device.handle);
   ITFS_CUDA(cuDevicePrimaryCtxRetain, &context, device.handle);
   store_release(device.context, context);
   return 0;
@@ -147,6 +149,7 @@ class Gpu {
   }
 
   int processors() const { return processors_; }
+  int shared_bytes() const { return cuda::devices[device_].shared_bytes; }
 
   int launch(Kernel& kernel, const Shape& shape, const void* parameters, u64 bytes) {
     if (!load_acquire(kernel.functions[device_])) ITFS_TRY(load(kernel));

@@ -1,6 +1,7 @@
 // What the CUDA and HIP driver layers share. Each defines `class Gpu` with:
 //   int open(int device, void* stream);   the device is current until the Gpu goes out of scope
 //   int processors() const;
+//   int shared_bytes() const;             the most that a block may have
 //   int launch(Kernel&, const Shape&, const void* parameters, u64 bytes);
 #pragma once
 #include <dlfcn.h>

@@ -104,6 +104,8 @@ class Gpu {
   }
 
   int processors() const { return processors_; }
+  // Every GPU of an architecture has the same LDS.
+  int shared_bytes() const { return (kNativeFp8 == kFp8fnuz ? 64 : 160) * 1024; }
 
   int launch(Kernel& kernel, const Shape& shape, const void* parameters, u64 bytes) {
     if (!load_acquire(kernel.functions[device_])) ITFS_TRY(load(kernel));

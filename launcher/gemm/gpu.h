@@ -10,7 +10,7 @@ struct Plan {
   int mainloop;
   Matmul mm;
   StreamPlan stream;
-  StagedMode staged;
+  StagedPlan staged;
   TilePlan tile;
 };
 
@@ -68,7 +68,8 @@ inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan
     ITFS_TRY(plan_tile(mm, true, load, processors, knobs, plan.tile));
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
-    plan.staged = plan_staged(mm, ITFS_MULTIPLIES_AS_BYTES(mm.x.dtype));
+    const bool as_bytes = staged_can_multiply_bytes(mm) && ITFS_MULTIPLIES_AS_BYTES(mm.x.dtype);
+    plan.staged = plan_staged(mm, staged_operand(mm, as_bytes), load, processors, knobs);
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;
@@ -87,7 +88,7 @@ inline int run(const itfs_gemm_args& a) {
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
   if (plan.mainloop == ITFS_MAINLOOP_STREAM) return launch_stream(gpu, plan.mm, {}, plan.stream, false);
-  if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged, false);
+  if (plan.mainloop == ITFS_MAINLOOP_STAGED) return launch_staged(gpu, plan.mm, plan.staged);
   return launch_tile_gemm(gpu, plan.mm, plan.tile);
 }
 

@@ -6,35 +6,104 @@
 namespace itfs {
 
 struct StagedKnobs : KnobLayout {
-  MatmulKnob shape = add_for_each_matmul({0, 1, 2, 3, 4, 5, 6, 7});
-  MatmulKnob stages = add_for_each_matmul({2, 3, 4, 5});
+  MatmulKnob size = add_for_each_matmul({kLargeTile, kSmallTile});
+  MatmulKnob strips = add_for_each_matmul({2, 4, 6, 8, 10, 16});
+  MatmulKnob stages = add_for_each_matmul({2, 3, 4, kMostStages});
 };
 constexpr StagedKnobs kStagedKnobs;
 
-// `may_narrow`: the activations are, or may become, 8-bit values that the tensor cores take.
-inline StagedMode plan_staged(const Matmul& mm, bool may_narrow) {
-  const int scale_columns = mm.block_scales.values.data ? 1 << mm.block_scales.column_shift : kScaleBlock;
-  if (may_narrow && ITFS_STAGES_BYTES && scale_columns == kScaleBlock) return kBytes;
-  return scale_columns < 64 ? kWidenedFine : kWidened;
+// One architecture's GPUs differ in shared memory, so `strips` and `stages` are the most that a launch takes.
+struct StagedPlan {
+  Dtype operand;
+  StagedSize size;
+  int strips, stages;
+};
+
+// Scales of the activations come every 128 columns, and 8-bit operands can have no finer ones.
+inline bool staged_can_multiply_bytes(const Matmul& mm) {
+  return ITFS_STAGES_BYTES && (!mm.block_scales.values.data || mm.block_scales.column_shift == kScaleShift);
 }
 
-inline int describe(StagedMode mode, char* text, int size) {
-  return snprintf(text, size, "staged(%d x %d, %d-bit)", kStagedTokens, kStagedWeights,
-                  mode == kBytes ? 8 : 16);
+inline Dtype staged_operand(const Matmul& mm, bool as_bytes) {
+  if (kFormat.has_groups) return mm.operand;
+  return as_bytes ? kStagedBytes : kStagedWide;
 }
 
-inline int launch_staged(Gpu& gpu, const Matmul& mm, StagedMode mode, bool spread) {
-  static Kernel kernels[] = {{"itfs_staged"}, {"itfs_staged_fine"}, {"itfs_staged_bytes"}};
-  constexpr int kResidentBlocks = 2;
+inline int staged_columns(const Matmul& mm, StagedSize size) {
+  return staged_shape(size).weight_rows() >> mm.gated;
+}
+
+inline StagedPlan plan_staged(const Matmul& mm, Dtype operand, Load load, int processors, Knobs& knobs) {
+  StagedPlan plan = {operand, kLargeTile};
+  constexpr StagedShape kLarge = staged_shape(kLargeTile), kSmall = staged_shape(kSmallTile);
+  // Up finds the scale for a block of h within one tile.
+  if (!kScalesAccums || staged_columns(mm, kSmallTile) >= kScaleBlock) {
+    const i64 large_tiles = i64(load.groups) * ceil_div(load.rows, kLarge.strips * kStripRows) *
+                            ceil_div(mm.n, staged_columns(mm, kLargeTile));
+    const bool is_small = load.rows <= kSmall.strips * kStripRows * 3 / 4 || 2 * large_tiles <= processors;
+    plan.size = StagedSize(knobs.choose(kStagedKnobs.size[mm], is_small ? kSmallTile : kLargeTile));
+  }
+
+  // Room for twice the expected rows: an empty strip costs only shared memory.
+  const Knob& strips = kStagedKnobs.strips[mm];
+  const bool is_contiguous = mm.groups.layout == kContiguous;
+  int offered = 0, wanted = 0;
+  while (offered < strips.count &&
+         strips.values[offered] <= lesser(staged_shape(plan.size).strips, is_contiguous ? 8 : 16))
+    ++offered;
+  while (wanted + 1 < offered && strips.values[wanted] * kStripRows < 2 * i64(load.rows)) ++wanted;
+  plan.strips = knobs.choose(strips, strips.values[wanted], offered);
+  plan.stages = ITFS_AMD ? 2 : knobs.choose(kStagedKnobs.stages[mm], 4);
+  return plan;
+}
+
+inline int describe(const StagedPlan& plan, char* text, int size) {
+  return snprintf(text, size, "staged(%d x %d, %d stages, %d-bit)", plan.strips * kStripRows,
+                  staged_shape(plan.size).weight_rows(), plan.stages, bits_of(plan.operand));
+}
+
+inline int stage_bytes(const StagedPlan& plan, int strips) {
+  constexpr int kTails[2][2] = {{sizeof(StageTail<kLargeTile, 16>), sizeof(StageTail<kSmallTile, 16>)},
+                                {sizeof(StageTail<kLargeTile, 8>), sizeof(StageTail<kSmallTile, 8>)}};
+  const int bits = bits_of(plan.operand);
+  return strips * StagedStep(bits).strip_bytes() + kTails[bits == 8][plan.size];
+}
+
+// Cuts a plan down to a processor's shared memory, and returns how many blocks will share one.
+inline int fit_staged(StagedPlan& plan, const Matmul& mm, int shared_bytes) {
+  constexpr int kLeastStages = kCopiesToShared ? 2 : 1, kReserved = ITFS_AMD ? 0 : 1024;  // for each block
+  const auto stages_for = [&](int blocks) {
+    return ((shared_bytes + kReserved) / blocks - kReserved) / stage_bytes(plan, plan.strips);
+  };
+  // The contiguous layout's groups start at multiples of a power of two.
+  while (stages_for(1) < kLeastStages || (mm.groups.layout == kContiguous && plan.strips & (plan.strips - 1)))
+    --plan.strips;
+  int blocks = staged_shape(plan.size).blocks;
+  while (stages_for(blocks) < kLeastStages) --blocks;
+  plan.stages = lesser(plan.stages, stages_for(blocks));
+  return blocks;
+}
+
+inline Kernel& staged_kernel(const StagedPlan& plan) {
+  static Kernel kernels[][2] = {{{"itfs_staged", true}, {"itfs_staged_small", true}},
+                                {{"itfs_staged_bytes", true}, {"itfs_staged_bytes_small", true}},
+                                {{"itfs_staged_fp16", true}, {"itfs_staged_fp16_small", true}}};
+  return kernels[plan.operand == kStagedWide ? 0 : bits_of(plan.operand) == 8 ? 1 : 2][plan.size];
+}
+
+inline int launch_staged(Gpu& gpu, const Matmul& mm, StagedPlan plan) {
+  const int resident = fit_staged(plan, mm, gpu.shared_bytes()) * gpu.processors();
   const Groups& groups = mm.groups;
   // With offsets, each group can end in a partial tile.
-  const i64 row_tiles = ceil_div(groups.rows, kStagedTokens) *
+  const i64 row_tiles = ceil_div(groups.rows, plan.strips * kStripRows) *
                             i64(is_one_of(groups.layout, kBatched, kMasked) ? groups.count : 1) +
                         (groups.layout == kOffsets ? lesser(groups.count, groups.rows) - 1 : 0);
-  const i64 blocks =
-      lesser(row_tiles * ceil_div(mm.n, kStagedWeights >> mm.gated), i64(kResidentBlocks) * gpu.processors());
-  const StagedParams p = {mm, spread};
-  return gpu.launch(kernels[mode], overlapping(blocks, 1, kStagedWarps * kLanes), &p, sizeof p);
+  const i64 blocks = lesser(row_tiles * ceil_div(mm.n, staged_columns(mm, plan.size)), i64(resident));
+  Shape shape = overlapping(blocks, 1, staged_shape(plan.size).threads());
+  shape.shared_bytes = plan.stages * stage_bytes(plan, plan.strips);
+  const StagedParams p = {mm, plan.strips, plan.stages, mm.w_stride * (kPanelRows >> mm.gated),
+                          u32(mm.x.stride)};
+  return gpu.launch(staged_kernel(plan), shape, &p, sizeof p);
 }
 
 }  // namespace itfs

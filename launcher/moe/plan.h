@@ -15,7 +15,7 @@ struct Plan {
   StreamPlan stream[2];  // up, then down
   bool is_bulk;          // stream takes these plans instead
   BulkPlan bulk[2];
-  StagedMode staged[2];
+  StagedPlan staged[2];
   TilePlan tile[2];
   bool sorts_input;     // for the tile mainloop, which otherwise gathers it
   bool is_weight_only;  // tile takes this plan instead
@@ -101,7 +101,11 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
                       knobs.choose(kTileKnobs.sorted_input, prefers_sorted_input(layer.up, load)));
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
-    plan.staged[0] = plan_staged(layer.up, !a.a16), plan.staged[1] = plan_staged(layer.down, !a.a16);
+    const bool as_bytes =
+        !a.a16 && staged_can_multiply_bytes(layer.up) && staged_can_multiply_bytes(layer.down);
+    const Dtype operand = staged_operand(layer.up, as_bytes);
+    plan.staged[0] = plan_staged(layer.up, operand, load, processors, knobs);
+    plan.staged[1] = plan_staged(layer.down, operand, load, processors, knobs);
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;

@@ -20,7 +20,7 @@ inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
     PrepareParams ready = {layer.routing, 0, bool(mm.x.smooth.data)};
     if (takes_ready_rows(plan.stream[i].rows) && (kFormat.bits < 16 || ready.rows_are_pairs)) {
       if (i) ready.routing.tokens = mm.groups.rows;
-      rewrite_wide(ready, mm, kWidened, i ? s.inner : s.parts, s.row_scales);
+      rewrite_wide(ready, mm, i ? s.inner : s.parts, s.row_scales);
       ready.one_scale = kFormat.has_narrow_input && plan.stream[i].form == kDefault;
       ITFS_TRY(launch_prepare(gpu, ready));
     }

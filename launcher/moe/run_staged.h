@@ -9,18 +9,30 @@ inline int run_staged(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   Layer& layer = plan.layer;
   Matmul &up = layer.up, &down = layer.down;
   const Scratch& s = layer.scratch;
-  PrepareParams input = sort_pairs(a, layer), inner = {};
-  const bool is_operand = up.x.dtype == kFormat.dtype && (kFormat.bits == 16 || plan.staged[0] == kBytes);
-  if (!is_operand || up.x.smooth.data) rewrite_wide(input, up, plan.staged[0], s.parts, s.row_scales);
-  ITFS_TRY(launch_prepare(gpu, input));
-  ITFS_TRY(launch_staged(gpu, up, plan.staged[0], input.spread));
-  if (kFormat.bits < 16) {
-    inner.routing.tokens = down.groups.rows, inner.routing.experts = a.experts;
-    inner.live_rows = s.offsets + a.experts, inner.counts = input.counts;
-    rewrite_wide(inner, down, plan.staged[1], s.inner, s.row_scales);
-    ITFS_TRY(launch_prepare(gpu, inner));
+  const Dtype operand = plan.staged[0].operand;
+  PrepareParams prepare = sort_pairs(a, layer);
+  // The tensor cores take x as it is, unless it needs scales, or the order of 4-bit weights.
+  const bool is_operand = bits_of(operand) == 8
+                              ? up.x.dtype == kFormat.dtype
+                              : up.x.dtype == operand && !kScalesAccums && kFormat.bits != 4;
+  if (!is_operand || up.x.smooth.data) {
+    rewrite_input(prepare, up, operand, s.parts, up.k * bits_of(operand) / 8);
+    if (kScalesAccums) up.x.scales.values.data = prepare.out_scales = s.row_scales;
   }
-  ITFS_TRY(launch_staged(gpu, down, plan.staged[1], inner.spread));
+
+  up.out_dtype = operand, up.out_stride = inner_stride(a);
+  if (bits_of(operand) == 8) up.out_stride = padded(up.n, up.n);
+  if (a.counts) up.out_group_stride = a.tokens * up.out_stride;
+  down.x = {up.out, operand, up.out_stride, up.out_group_stride};
+  if (kScalesAccums) {
+    const int pitch = scale_pitch(up.groups.rows);
+    up.out_scales = s.inner_scales;
+    down.x.scales = {{s.inner_scales, kFp32}, ceil_div(up.n, kScaleBlock) * pitch, 1, pitch, 0, kScaleShift};
+  }
+
+  ITFS_TRY(launch_prepare(gpu, prepare));
+  ITFS_TRY(launch_staged(gpu, up, plan.staged[0]));
+  ITFS_TRY(launch_staged(gpu, down, plan.staged[1]));
   return launch_combine(gpu, a, layer, s.row_of_pair);
 }
 

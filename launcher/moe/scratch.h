@@ -14,7 +14,8 @@ struct Scratch {
   TileCounters* tile_counters;
   int *offsets, *source_rows, *row_of_pair;
   float* row_weights;
-  float* row_scales;  // of an input that has a row for each pair
+  float* row_scales;    // of an input that has a row for each pair
+  float* inner_scales;  // for the staged mainloop
   i64 bytes;
 };
 
@@ -49,9 +50,9 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.source_rows, sorted_rows);
   take(s.row_of_pair, sorted_rows);
   take(s.row_weights, sorted_rows);
-  take(s.row_scales, kFormat.has_narrow_input ? i64(batches) * scale_pitch(rows) *
-                                                    ceil_div(greater(a.hidden, a.inter), kScaleBlock)
-                                              : 0);
+  const i64 scaled_rows = kFormat.has_narrow_input ? i64(batches) * scale_pitch(rows) : 0;
+  take(s.row_scales, scaled_rows * ceil_div(greater(a.hidden, a.inter), kScaleBlock));
+  take(s.inner_scales, scaled_rows * ceil_div(a.inter, kScaleBlock));
   s.bytes = next - round_up(base, 256) + 256;
   return s;
 }

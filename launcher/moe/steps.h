@@ -1,7 +1,6 @@
 // Launches the steps before and after a layer's matmuls.
 #pragma once
 #include "moe/layer.h"
-#include "staged/params.h"
 
 namespace itfs {
 
@@ -50,12 +49,10 @@ inline void rewrite_input(PrepareParams& p, Matmul& mm, Dtype dtype, u8* to, int
   mm.x.scales = {{p.out_scales, kFp32}, batch_rows * blocks, blocks, 1, 0, kScaleShift};
 }
 
-// Like rewrite_input(), but every dtype takes two bytes an element, so that `to` may be the input.
-inline void rewrite_wide(PrepareParams& p, Matmul& mm, StagedMode mode, u8* to, float* scales) {
-  const Dtype narrow = kFormat.dtype == kInt8 ? kInt8 : kNativeFp8;
+// Like rewrite_input(), but to 16-bit values with their scales apart, so that `to` may be the input.
+inline void rewrite_wide(PrepareParams& p, Matmul& mm, u8* to, float* scales) {
   const Dtype wide = kFormat.bits == 16 ? kFormat.dtype : kFormat.has_groups ? mm.operand : kFp16;
-  rewrite_input(p, mm, mode == kBytes ? narrow : wide, to, mm.k * 2);
-  p.spread = mode == kBytes;
+  rewrite_input(p, mm, wide, to, mm.k * 2);
   if (kFormat.has_narrow_input) mm.x.scales.values.data = p.out_scales = scales;
 }
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from tests.emulator.driver import Driver, HandlePointer, IntPointer, Launch, exported, require
 
-_PROCESSOR_COUNT, _MAX_DYNAMIC_SHARED_BYTES = 16, 8
+_PROCESSOR_COUNT, _BLOCK_SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 16, 97, 8
 _CLUSTER_SIZE, _MAY_OVERLAP = 4, 6
 _SHARED_PERCENT = 9
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_MOST_SHARED_BYTES = {"sm_80": 163 * 1024, "sm_120": 99 * 1024}  # the others have 227 KB
+_SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_120": 99}  # that a block may have; the others have 227
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2)  # by CUtensorMapDataType
 _SWIZZLE_BYTES = {1: 32, 2: 64, 3: 128}
 
@@ -45,6 +45,7 @@ class CudaDriver(Driver):
     def __init__(self, arch: str, processors: int) -> None:
         self.tensor_maps: list[TensorMap] = []
         self.launch_contexts: list[int] = []
+        self.shared_bytes = _SHARED_KB.get(arch, 227) * 1024
         self._thread = threading.local()
         self._shared_limits: dict[tuple[int, int], int] = {}
         super().__init__(arch, processors)
@@ -69,8 +70,9 @@ class CudaDriver(Driver):
 
     @exported(IntPointer, c_int, c_int)
     def cuDeviceGetAttribute(self, value: Any, attribute: int, _: int) -> None:
-        require(attribute == _PROCESSOR_COUNT, f"unknown attribute {attribute}")
-        value[0] = self.processors
+        known = {_PROCESSOR_COUNT: self.processors, _BLOCK_SHARED_BYTES: self.shared_bytes}
+        require(attribute in known, f"unknown attribute {attribute}")
+        value[0] = known[attribute]
 
     @exported(HandlePointer, c_int)
     def cuDevicePrimaryCtxRetain(self, context: Any, device: int) -> None:
@@ -116,7 +118,7 @@ class CudaDriver(Driver):
         if attribute == _SHARED_PERCENT:
             return
         require(attribute == _MAX_DYNAMIC_SHARED_BYTES, f"unknown attribute {attribute}")
-        require(value <= _MOST_SHARED_BYTES.get(self.arch, 227 * 1024), f"{value} bytes of shared memory")
+        require(value <= self.shared_bytes, f"{value} bytes of shared memory")
         self._shared_limits[function, device] = value
 
     @exported(POINTER(_LaunchConfig), c_void_p, HandlePointer, HandlePointer)
@@ -124,7 +126,10 @@ class CudaDriver(Driver):
         config = pointer[0]
         self.launch_contexts.append(self._thread.context)
         attributes = {a.id: a.value[:3] for a in config.attributes[: config.attribute_count]}
-        require(not attributes or self.arch != "sm_80", "sm_80 has neither clusters nor overlapping launches")
+        require(
+            not attributes or not self.arch.startswith("sm_8"),
+            "8.x has neither clusters nor overlapping launches",
+        )
         require(attributes.keys() <= {_CLUSTER_SIZE, _MAY_OVERLAP}, f"unknown attributes in {attributes}")
         cluster, *others = attributes.get(_CLUSTER_SIZE, (1, 1, 1))
         require(1 <= cluster <= 8 and others == [1, 1], f"a cluster of {cluster} x {others}")

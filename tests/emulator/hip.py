@@ -9,6 +9,7 @@ from tests.emulator.driver import Driver, HandlePointer, IntPointer, Launch, exp
 
 _PROCESSOR_COUNT = 63
 _EXTRA_END = 3
+_LDS_KB = {"gfx942": 64, "gfx950": 160}
 
 
 class HipRuntime(Driver):
@@ -55,6 +56,7 @@ class HipRuntime(Driver):
         grid, block, (shared_bytes, stream, parameters, extra) = rest[:3], rest[3:6], rest[6:]
         require(not parameters, "only `extra` can say how large the arguments are")
         require(all(g * b < 2**32 for g, b in zip(grid, block, strict=True)), "2^32 threads along one axis")
+        require(shared_bytes <= _LDS_KB[self.arch] * 1024, f"{shared_bytes} bytes of LDS")
         argument = self._read_argument(extra, _EXTRA_END)
         launch = Launch(self._functions[function - 1], grid, block, shared_bytes, stream or 0, argument)
         self._start(launch, self.current_device)

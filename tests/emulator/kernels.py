@@ -20,9 +20,11 @@ GPUS = {
     "gfx942": Gpu(304),
     "gfx950": Gpu(256),
     "sm_80": Gpu(108),
+    "sm_89": Gpu(142),
     "sm_90a": Gpu(132),
     "sm_100": Gpu(148),
     "sm_120": Gpu(170),
+    "compute_80": Gpu(16),
     "compute_90": Gpu(132),
 }
 

@@ -22,7 +22,7 @@ def test_blocks_that_take_several_tiles_are_exact(arch, mode, gated):
     with emulate(arch, processors=4) as gpu, calls.forced(Mainloop.STAGED):
         workspace = layouts.dirty([itfs.moe_workspace_size(**case)], torch.uint8, "cpu")
         assert_exact(itfs.asm_moe(**case, workspace=workspace), want, case, FLOAT32_NOISE)
-    assert {launch.grid for launch in gpu.launches if "staged" in launch.name} == {(8, 1, 1)}
+    assert {launch.grid for launch in gpu.launches if "staged" in launch.name} == {(4, 1, 1)}
 
 
 @ON_BOTH_VENDORS

@@ -7,35 +7,38 @@ from itfs.abi import Mainloop
 from itfs.runtime import calls
 from tests.emulator import Edit, emulate
 from tests.ops import exact, layouts
-from tests.ops.judge import assert_exact
+from tests.ops.judge import FLOAT32_NOISE, assert_exact
 
 pytestmark = pytest.mark.emulated
 
-STAGED_LOOP, STREAM = "kernels/staged/mainloop.h", "kernels/stream/kernel.h"
-BARRIER = "sync_block();"
+STREAM = "kernels/stream/kernel.h"
+KERNEL, LOOP, EPILOGUE = (f"kernels/staged/{name}.h" for name in ("kernel", "mainloop", "epilogue"))
+BARRIER, WAIT = "sync_block();", "wait_for_copy_groups(ahead - 1);"
 FAULTS = {
-    "nvidias_operand_layout": (
-        Mainloop.STAGED,
-        Edit(STAGED_LOOP, "mma_line(lane_index())", "lane_index() / 4"),
-    ),
-    "transposed_sums": (Mainloop.STREAM, Edit(STREAM, "mma_accum_row(", "mma_accum_token(")),
-    "no_barrier_before_overwriting": (Mainloop.STAGED, Edit(STAGED_LOOP, BARRIER, "", 0)),
-    "no_barrier_before_reading": (Mainloop.STREAM, Edit(STREAM, BARRIER, "", -1)),
+    "transposed_sums": ("gfx942", "bf16", Edit(STREAM, "mma_accum_row(", "mma_accum_token(")),
+    "no_barrier_before_reading_sums": ("gfx942", "bf16", Edit(STREAM, BARRIER, "", -1)),
+    "nvidias_operand_layout": ("gfx942", "bf16", Edit(LOOP, "mma_line(lane)", "lane / 4")),
+    "no_barrier_before_overwriting_the_only_stage": ("gfx942", "bf16", Edit(KERNEL, BARRIER, ";", 0)),
+    "a_barrier_before_the_wait": ("gfx950", "bf16", Edit(KERNEL, f"{WAIT}\n      {BARRIER}", BARRIER + WAIT)),
+    "a_wait_for_one_step_too_few": ("sm_80", "bf16", Edit(KERNEL, "groups(ahead - 1)", "groups(ahead)")),
+    "no_barrier_before_the_epilogue_takes_x_s_room": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, ";", 0)),
+    "no_barrier_before_reading_the_largest_values": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, "", 1)),
 }
 
 
-def run(mainloop, *edits):
-    case, want = exact.moe_case("bf16", tokens=70)
-    with emulate("gfx942", edits=edits), calls.forced(mainloop):
+def run(arch, mode, mainloop, *edits):
+    case, want = exact.moe_case(mode, tokens=100, hidden=256)
+    with emulate(arch, edits=edits), calls.forced(mainloop):
         return itfs.asm_moe(**case), want
 
 
-@pytest.mark.parametrize(("mainloop", "edit"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_changes_the_result(mainloop, edit):
-    assert_exact(*run(mainloop))
-    got, want = run(mainloop, edit)
-    with pytest.raises(AssertionError, match="not exact"):
-        assert_exact(got, want)
+@pytest.mark.parametrize(("arch", "mode", "edit"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_spoils_the_result(arch, mode, edit):
+    mainloop = Mainloop.STREAM if edit.file == STREAM else Mainloop.STAGED
+    assert_exact(*run(arch, mode, mainloop), noise=FLOAT32_NOISE)
+    # A tile that is read too soon may also point outside the tensors.
+    with pytest.raises((AssertionError, itfs.Error), match=r"not exact|in block"):
+        assert_exact(*run(arch, mode, mainloop, edit), noise=FLOAT32_NOISE)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from itfs.catalogue import TARGETS
 from itfs.modes import MODES
 from itfs.ops.moe.checks import moe_problem
 from itfs.reference.cases import moe_case
-from tests.targets import is_cpu_only, planner
+from tests.targets import planner
 
 DOCS = Path(__file__).parents[2] / "docs"
 TABLE = re.compile(r"^\| Mode .*\n(\|.*\n)*", re.MULTILINE)
@@ -30,8 +30,6 @@ def arguments_of(mode):
 
 
 def mainloops(problem, arch):
-    if is_cpu_only(problem, arch):
-        return "no"
     library, names = planner(problem.weights, arch), []
     for tokens in (FEW_TOKENS, MANY_TOKENS):
         sized = dataclasses.replace(problem, sizes={**problem.sizes, "tokens": tokens})

@@ -115,7 +115,7 @@ def test_none_is_a_null_pointer(gpu):
         ("shift", {"sm_80": PTX}, ARGS, "has no kernel 'shift'; it has ['scale']"),
         ("scale", {}, ARGS, "binaries is empty"),
         ("scale", PTX, ARGS, "binaries must be a dict"),
-        ("scale", {"cpu": PTX}, ARGS, "must be among sm_80, sm_90a"),
+        ("scale", {"cpu": PTX}, ARGS, "must be among sm_80, sm_89"),
         ("scale", {"gfx942": PTX}, ARGS, "compiled for compute_80, which does not run on gfx942"),
         ("scale", {"sm_80": PTX.replace(b"sm_80", b"sm_90")}, ARGS, "compiled for compute_90"),
         ("scale", {"sm_80": "no/such.cubin"}, ARGS, "can't read 'no/such.cubin'"),

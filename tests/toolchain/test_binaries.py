@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from itfs.catalogue import TARGETS, configs
+from itfs.catalogue import shipped_configs
 from itfs.errors import Error
 from itfs.toolchain import amd, binaries, nvidia, sources
 
@@ -60,7 +60,7 @@ def test_a_fresh_binary_is_skipped_and_a_changed_one_is_embedded_anew(site):
 
 
 def test_a_sample_has_every_architecture_and_every_config_and_no_more_than_that_takes():
-    known = [config for arch in TARGETS if arch != "cpu" for config in configs(arch)]
+    known = shipped_configs()
     sample = binaries.sample_of(known)
     archs, names = {config.arch for config in known}, {config.name for config in known}
     assert ({config.arch for config in sample}, {config.name for config in sample}) == (archs, names)

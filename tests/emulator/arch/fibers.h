@@ -62,6 +62,7 @@ struct Copy {
   void* to;
   int bytes;
   char values[16];
+  int groups_ended = 0;  // since it started
 
   void land() const { memcpy(to, values, bytes); }
 };

@@ -36,6 +36,7 @@ inline int block_y() { return emulator::cluster_start.y; }
 inline int grid_x() { return emulator::current.grid.x; }
 inline int count_lanes(LaneMask mask) { return __builtin_popcountll(mask); }
 inline int add_shared(int* counter, int value) { return (*counter += value) - value; }
+inline void keep_order() {}
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 
@@ -105,6 +106,41 @@ inline void wait_for_copies() {
   own_copies().clear();
 }
 
+template <int kFetchBytes> void copy_to_shared(void* to, const void* from, bool live) {
+  if (!kCopiesToShared) emulator::fail("this GPU can't copy to shared memory");
+  if (live) copy_16_bytes(static_cast<u8*>(to) + thread_index() % kLanes * 16, from, true);
+}
+
+inline void end_copy_group() {
+  for (emulator::Copy& copy : own_copies()) ++copy.groups_ended;
+}
+
+// A copy lands as late as it may.
+inline void wait_for_copy_groups(int pending) {
+  if (pending > 3) emulator::fail("too many groups of copies");
+  std::vector<emulator::Copy>& copies = own_copies();
+  auto next = copies.begin();
+  for (; next != copies.end() && next->groups_ended > pending; ++next) next->land();
+  copies.erase(copies.begin(), next);
+}
+
+struct MatrixLoad {
+  const void* row;
+  u32* words;
+
+  static void apply(MatrixLoad* const* lanes) {
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i)
+        lanes[lane]->words[i] = static_cast<const u32*>(lanes[8 * i + lane / 4]->row)[lane % 4];
+  }
+};
+
+inline void load_matrices(const void* from, u32* words) {
+  if (ITFS_AMD || reinterpret_cast<u64>(from) % 16)
+    emulator::fail("misaligned ldmatrix, or none on this GPU");
+  in_warp(MatrixLoad{from, words});
+}
+
 inline void prefetch(const u8* from, int bytes) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");
 }
@@ -130,6 +166,7 @@ inline u32 as_bits(float value) {
   return bits;
 }
 
+template <class T> T pinned(T value) { return value; }
 inline float round_to_even(float value) { return __builtin_rintf(value); }
 inline float min_float(float a, float b) { return __builtin_fminf(a, b); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
@@ -252,7 +289,8 @@ inline int mma_accum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
 
 // A lane brings a quarter of kDepth for each of its rows.
 template <Dtype kDtype, int kDepth> struct MatrixProduct {
-  float* accums;
+  using Sum = Select<kDtype == kInt8, int, float>;
+  Sum* accums;
   const u32 *w, *x;
 
   static float element(const u32* words, int i) {
@@ -276,12 +314,12 @@ template <Dtype kDtype, int kDepth> struct MatrixProduct {
         for (int token = 0; token < kMmaTokens; ++token) products[row][token] += w[row][k] * x[k][token];
     for (int lane = 0; lane < kLanes; ++lane)
       for (int i = 0; i < 4; ++i)
-        lanes[lane]->accums[i] += products[mma_accum_row(lane, i)][mma_accum_token(lane, i)];
+        lanes[lane]->accums[i] += Sum(products[mma_accum_row(lane, i)][mma_accum_token(lane, i)]);
   }
 };
 
-template <Dtype kDtype, int kWords>
-void mma_words(float (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
+template <Dtype kDtype, int kWords, class Sum>
+void mma_words(Sum (&accums)[4], const u32 (&w)[kLaneRows][kWords], const u32 (&x)[kWords]) {
   static_assert(bits_of(kDtype) == 16 || kDtype == kInt8 || kDtype == kNativeFp8);
   in_warp(MatrixProduct<kDtype, 4 * kWords * 32 / bits_of(kDtype)>{accums, w[0], x});
 }

@@ -1,0 +1,86 @@
+// Where a step's operands lie in shared memory, and which weights each row of a panel holds.
+#pragma once
+#include "epilogue/gate.h"
+#include "staged/params.h"
+#include "steps/prepare.h"
+
+namespace itfs {
+
+// What follows from a kernel's shape, and from the type that its tensor cores multiply.
+template <StagedSize kSize, Dtype kOperandType> struct StagedLayout {
+  static constexpr Dtype kOperand = kOperandType;
+  static constexpr int kOperandBits = bits_of(kOperand);
+  static constexpr bool kWidensWeights = kFormat.bits < kOperandBits;
+  // gfx942 multiplies e4m3fn as fnuz, which halves each value.
+  static constexpr bool kHalvesWeights = kOperand == kFp8fnuz && kFormat.dtype == kFp8;
+
+  static constexpr int kThreads = staged_shape(kSize).threads(), kPanels = staged_shape(kSize).panels;
+  static constexpr int kStrips = staged_shape(kSize).strips, kWarpPanels = staged_shape(kSize).warp_panels;
+  static constexpr int kWarpStrips = kStrips / kWarpPanels;
+
+  static constexpr int kStepK = StagedStep(kOperandBits).k, kXLines = StagedStep(kOperandBits).x_lines;
+  static constexpr int kWeightBytes = StagedStep(kOperandBits).weight_bytes;
+  static constexpr int kStripBytes = StagedStep(kOperandBits).strip_bytes();
+
+  using Tail = StageTail<kSize, kOperandBits>;
+
+  struct Stage {
+    u8* x;  // [strip][line][row][128 bytes]
+    Tail* tail;
+
+    ITFS_DEVICE Stage(u8* start, int strips)
+        : x(start), tail(reinterpret_cast<Tail*>(start + strips * kStripBytes)) {}
+  };
+
+  static ITFS_DEVICE int stage_bytes(int strips) { return strips * kStripBytes + sizeof(Tail); }
+
+  // Vector v of a row lies at v ^ swizzle, so that the lanes that read together use different banks.
+  // Those are 8 adjacent lanes on NVIDIA. On AMD they hold rows 0-3 and 12-15 of one quarter of K,
+  // and rows 4-11 of the next. The patterns repeat every 16 rows.
+  static ITFS_SHARED_CODE u32 x_swizzle(u32 row, u32 line) {
+    if (!ITFS_AMD) return row % 2 * 5 ^ row / 2 % 4 ^ line * 2;
+    const u32 swizzle = row % 8 ^ row / 8 % 2 * 5;
+    return kXLines == 1 ? swizzle : (swizzle & 1) | (swizzle & 2) << 1 | swizzle >> 2 << 1;
+  }
+
+  static ITFS_SHARED_CODE u32 w_swizzle(u32 row) {
+    return kWeightBytes == kLineBytes ? x_swizzle(row, 0) : ITFS_AMD ? (row ^ row / 4) & 2 : 0;
+  }
+
+  // In bytes. `vec` counts over all of a row's lines.
+  static ITFS_SHARED_CODE u32 x_offset(u32 row, u32 vec) {
+    return (vec / 8 * kStripRows + row) * kLineBytes + (vec % 8 ^ x_swizzle(row, vec / 8)) * 16;
+  }
+
+  static ITFS_SHARED_CODE u32 w_offset(u32 row, u32 vec) {
+    return row * kWeightBytes + (vec ^ w_swizzle(row)) * 16;
+  }
+};
+
+// For work that is done once a tile. The compiler would otherwise do it once and for all, and hold the
+// results in registers that the loop over K needs.
+ITFS_DEVICE u32 cold_thread_index() { return pinned(u32(thread_index())); }
+
+ITFS_DEVICE bool is_gated(const Matmul& mm) { return !kIsGemm && mm.gated; }
+ITFS_DEVICE bool is_activated(const Matmul& mm) { return !kIsGemm && mm.activation != kNoActivation; }
+ITFS_DEVICE int panel_columns(const Matmul& mm) { return kPanelRows >> is_gated(mm); }
+
+// Of one tile of the tensor core, a lane's accumulators hold this many rows of w, for each of its tokens.
+constexpr int kAccumRows = 4 / kLaneRows;
+
+struct PanelRow {
+  int column;  // counted from the panel's first
+  bool is_up;
+};
+
+// The rows are dealt so that a lane's results lie side by side in the output, and a gate meets its up.
+ITFS_DEVICE PanelRow panel_row(const Matmul& mm, u32 row) {
+  const u32 tile = row / 16, owner = ITFS_AMD ? row % 16 / 4 : row % 8,
+            own = ITFS_AMD ? row % 4 : row / 8 % 2;
+  u32 place = (is_gated(mm) ? owner : 2 * owner + tile) * kAccumRows + own;
+  // Down reads h in the order of in_weight_order().
+  if (kFormat.bits == 4 && is_activated(mm)) place = place / 8 * 8 + place % 2 * 4 + place % 8 / 2;
+  return {int(place), is_gated(mm) && tile};
+}
+
+}  // namespace itfs
