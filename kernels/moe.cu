@@ -22,13 +22,16 @@ ITFS_KERNEL(itfs_combine, CombineParams, kCombineThreads, 4) { combine(p); }
 ITFS_STREAM_KERNEL(itfs_stream_up_1, kUp, 1, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_up_8, kUp, 8, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_up_16, kUp, 16, kDefault)
-ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_8, kDown, 8, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_16, kDown, 16, kDefault)
-ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kDefault)
 ITFS_STREAM_KERNEL(itfs_stream_down_by_token, kDownByToken, 8, kDefault)
 ITFS_STAGED_KERNEL(itfs_staged, kLargeTile, kStagedWide)
 ITFS_STAGED_KERNEL(itfs_staged_small, kSmallTile, kStagedWide)
+
+#if !ITFS_FORMAT_GROUPS
+ITFS_STREAM_KERNEL(itfs_stream_up_24, kUp, 24, kDefault)
+ITFS_STREAM_KERNEL(itfs_stream_down_24, kDown, 24, kDefault)
+#endif
 
 #if ITFS_FORMAT_NARROW_INPUT
 ITFS_STREAM_KERNEL(itfs_stream_up_blocks, kUp, 16, kBlocks)

@@ -14,6 +14,9 @@ struct BulkBlock {
   template <class T> ITFS_DEVICE T* at(int offset) const { return reinterpret_cast<T*>(memory + offset); }
   ITFS_DEVICE BulkControl& control() const { return *at<BulkControl>(p.layout.control); }
   ITFS_DEVICE int split() const { return 1 << p.split_shift; }
+  ITFS_DEVICE bool splits_slots(StreamRole role) const {
+    return kFormat.has_groups && role == kDownByToken && p.splits_slots;
+  }
   ITFS_DEVICE int item_rows() const { return kBulkStageRows >> p.split_shift; }  // of weights
 };
 

@@ -55,6 +55,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
   ITFS_DEVICE int rows() const { return kOneToken ? 1 : segment_.rows; }  // of the result
   ITFS_DEVICE int part() const { return block_.warp & (block_.split() - 1); }
+  ITFS_DEVICE int part_of_k() const { return block_.splits_slots(kRole) ? 0 : part(); }
   ITFS_DEVICE int own_column() const { return thread_index() & ((1 << p_.column_shift) - 1); }
   ITFS_DEVICE float own_weight() const {
     if (kRole == kUp) return decode(p_.routing.weights.dtype, weight_bits_);
@@ -112,10 +113,10 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
 
   ITFS_DEVICE Operands first_operands() const {
     const BulkLayout& layout = p_.layout;
-    const int lane = lane_index(), step = part() * kSliceColumns / kScaleBlock;
+    const int lane = lane_index(), step = part_of_k() * kSliceColumns / kScaleBlock;
     Operands first;
     first.x = layout.rows + lesser(mma_line(lane), rows() - 1) * layout.row_pitch +
-              part() * kSliceColumns * 2 + mma_quarter(lane) * kPieceVecs * sizeof(Vec16);
+              part_of_k() * kSliceColumns * 2 + mma_quarter(lane) * kPieceVecs * sizeof(Vec16);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int column = lesser(column_ + own_row(gated() ? 0 : i), mm_.n - 1);
@@ -135,10 +136,11 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   // One pass over K. multiply() gets the number of columns from this warp's slice of a stage to the end of K,
   // and advance() the columns of a stage.
   template <class Multiply, class Advance>
-  ITFS_DEVICE void for_each_stage(Multiply multiply, Advance advance) {
+  ITFS_DEVICE void for_each_stage(Multiply multiply, Advance advance, bool is_idle = false) {
     BulkControl& control = block_.control();
-    const int columns = opaque(u32(kSliceColumns << p_.split_shift));  // of a stage
-    const int own_end = opaque(u32(mm_.k - part() * kSliceColumns));
+    const int columns =
+        opaque(u32(kSliceColumns << (block_.splits_slots(kRole) ? 0 : p_.split_shift)));  // of a stage
+    const int own_end = opaque(u32(is_idle ? 0 : mm_.k - part_of_k() * kSliceColumns));
 #pragma unroll 1
     for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
       wait(control.full[cursor_.index], cursor_.phase);
@@ -176,15 +178,19 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
 
   template <Dtype kOperand> ITFS_DEVICE void multiply_groups(float (&accums)[4]) {
     const u32 weights[] = {own_weights(0), own_weights(1)};
-    u32 x = first_operands().x;
+    const int slots = kByToken ? segment_.rows : 1,
+              slot_step = block_.splits_slots(kRole) ? block_.split() : 1;
+    const int own_slot = part() - part_of_k();  // among those of a stage
 #pragma unroll 1
-    for (int slot = 0; slot < (kByToken ? segment_.rows : 1); ++slot, x += p_.layout.row_pitch) {
-      u32 scale_rows[2], own_x = x;
+    for (int first_slot = 0; first_slot < slots; first_slot += slot_step) {
+      const int slot = first_slot + own_slot;
+      u32 scale_rows[2], own_x = first_operands().x + slot * p_.layout.row_pitch;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int column = lesser(own_row(gated() ? 0 : i), mm_.n - 1 - column_);
-        scale_rows[i] = opaque(u32(scale_buffer_.index * p_.layout.stretches * p_.layout.scale_pitch +
-                                   row_in_buffer(p_, column, i && gated())));
+        scale_rows[i] =
+            opaque(u32((scale_buffer_.index * p_.layout.stretches + own_slot) * p_.layout.scale_pitch +
+                       row_in_buffer(p_, column, i && gated())));
       }
       scale_buffer_.advance(p_.layout.scale_buffers);
       float parts[2][4] = {};
@@ -192,7 +198,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
           [&](int columns_left) {
             multiply_group_slice<kOperand>(parts, weights, scale_rows, own_x, mm_.k - columns_left);
           },
-          [&](u32 columns) { own_x = opaque(own_x + columns * 2); });
+          [&](u32 columns) { own_x = opaque(own_x + columns * 2); }, slot >= slots);
+      if (slot >= slots) break;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float factor =

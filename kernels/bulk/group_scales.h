@@ -21,24 +21,22 @@ ITFS_DEVICE int stretch_scales(const BulkParams& p, int column) {
   return lesser(1 << p.column_shift, p.mm.n - column) * p.scales.row_stride;
 }
 
-ITFS_DEVICE int group_scale_bytes(const BulkParams& p, int column) {
-  return p.layout.stretches * stretch_scales(p, column) * (scale_size(p) + has_zero_points(p));
+ITFS_DEVICE int stretch_bytes(const BulkParams& p, int column) {
+  return stretch_scales(p, column) * (scale_size(p) + has_zero_points(p));
 }
 
-// One thread calls it, having told `full` to expect group_scale_bytes().
-ITFS_DEVICE void load_group_scales(const BulkBlock& block, int buffer, int group, int column, Barrier& full) {
+// One thread calls it, once `full` expects the stretch_bytes().
+ITFS_DEVICE void load_stretch(const BulkBlock& block, int buffer, int stretch, int group, int column,
+                              bool is_up, Barrier& full) {
   const BulkParams& p = block.p;
   const BulkLayout& layout = p.layout;
   const int count = stretch_scales(p, column), size = scale_size(p);
-#pragma unroll 1
-  for (int stretch = 0; stretch < layout.stretches; ++stretch) {
-    const i64 from = weight_scale_index(p.scales, group, column, stretch);
-    const int to = (buffer * layout.stretches + stretch) * layout.scale_pitch;
-    load_bytes(block.at<u8>(layout.scales) + to * size,
-               static_cast<const u8*>(p.scales.values.data) + from * size, count * size, full);
-    if (has_zero_points(p))
-      load_bytes(block.at<u8>(layout.zero_points) + to, p.mm.zero_points + from, count, full);
-  }
+  const i64 from = weight_scale_index(p.scales, group, column, is_up);
+  const int to = (buffer * layout.stretches + stretch) * layout.scale_pitch;
+  load_bytes(block.at<u8>(layout.scales) + to * size,
+             static_cast<const u8*>(p.scales.values.data) + from * size, count * size, full);
+  if (has_zero_points(p))
+    load_bytes(block.at<u8>(layout.zero_points) + to, p.mm.zero_points + from, count, full);
 }
 
 // Where the scales of a row start, counted from its item's buffer. `column` counts from the item's first.

@@ -1,5 +1,5 @@
-// Stream's bulk form, for Hopper: one block an SM, each with an equal run of items. One warp asks the
-// TMA for their weights, and the others multiply them.
+// The bulk mainloop, for few rows on Hopper. It is persistent, and each block has an equal run of items. One
+// warp loads their weights by TMA, and the others multiply them.
 #pragma once
 #include "bulk/consumer.h"
 
@@ -8,15 +8,32 @@ namespace itfs {
 ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, int column, int group,
                             int scale_buffer) {
   const BulkParams& p = block.p;
-  const bool brings_scales = kFormat.has_groups && first_slice == 0;
+  const int stretches = kFormat.has_groups && first_slice == 0 ? p.layout.stretches : 0;
   const int slices = lesser(block.split(), p.slices - first_slice), bytes = block.item_rows() * kSliceBytes;
   Barrier& full = block.control().full[stage];
-  arrive_and_expect(full, slices * bytes + (brings_scales ? group_scale_bytes(p, column) : 0));
-  if (brings_scales) load_group_scales(block, scale_buffer, group, column, full);
+  arrive_and_expect(full, slices * bytes + stretches * stretch_bytes(p, column));
+#pragma unroll 1
+  for (int i = 0; i < stretches; ++i) load_stretch(block, scale_buffer, i, group, column, i, full);
   u32 to = shared_address(block.memory) + stage * kBulkStageBytes;
 #pragma unroll 1
   for (int slice = first_slice; slice < first_slice + slices; ++slice, to += bytes)
     tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(false));
+}
+
+// One slice of K of several slots. The whole warp calls it, and lane i loads the weights of slot i, whose
+// group it has.
+ITFS_DEVICE void load_stage_of_slots(const BulkBlock& block, int stage, int slice, int column,
+                                     const Segment& slots, int first_slot, int scale_buffer) {
+  const BulkParams& p = block.p;
+  const u32 count = lesser(block.split(), slots.rows - first_slot), part = lane_index() - first_slot,
+            bytes = block.item_rows() * kSliceBytes;
+  Barrier& full = block.control().full[stage];
+  if (part == 0) arrive_and_expect(full, count * (bytes + (slice == 0 ? stretch_bytes(p, column) : 0)));
+  sync_warp();
+  if (part >= count) return;
+  if (slice == 0) load_stretch(block, scale_buffer, part, slots.group, column, false, full);
+  tma_load<1>(shared_address(block.memory) + stage * kBulkStageBytes + part * bytes, p.map,
+              {slice * kSliceBytes, column, slots.group}, full, cache_policy(false));
 }
 
 // The SM's other loads, and even the end of a kernel, queue behind these copies. So only as many are on
@@ -25,19 +42,26 @@ template <StreamRole kRole, class Segments>
 ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, Share share) {
   const BulkParams& p = block.p;
   const int stages = share.left * ((p.slices + block.split() - 1) >> p.split_shift);
+  const bool splits_slots = block.splits_slots(kRole);
+  const int slot_step = splits_slots ? block.split() : 1, slice_step = splits_slots ? 1 : block.split();
   Ring newest, oldest, scales;
   for (int issued = 0, entered = -1, group = 0; share.left > 0; share.next(p)) {
-    for (int slot = 0; slot < slots; ++slot, scales.advance(p.layout.scale_buffers)) {
+    const int column = share.item << p.column_shift;
+    for (int slot = 0; slot < slots; slot += slot_step, scales.advance(p.layout.scale_buffers)) {
       const int segment = kRole == kDownByToken ? slot : share.segment;
       if (segment != entered) group = segments.group_of(entered = segment);
 #pragma unroll 1
-      for (int slice = 0; slice < p.slices; slice += block.split(), ++issued, newest.advance(p.stages)) {
+      for (int slice = 0; slice < p.slices; slice += slice_step, ++issued, newest.advance(p.stages)) {
         if (issued >= p.depth)
           wait(block.control().full[oldest.index], oldest.phase), oldest.advance(p.stages);
         if (issued >= p.stages) wait(block.control().empty[newest.index], newest.phase ^ 1);
         sync_warp();
-        if (is_elected())
-          load_stage(block, newest.index, slice, share.item << p.column_shift, group, scales.index);
+        if constexpr (kRole == kDownByToken) {
+          if (splits_slots)
+            load_stage_of_slots(block, newest.index, slice, column, segments.all(), slot, scales.index);
+        }
+        if (!splits_slots && is_elected())
+          load_stage(block, newest.index, slice, column, group, scales.index);
         if (kRole == kUp && stages - issued <= p.lead) let_next_kernel_start();
       }
     }

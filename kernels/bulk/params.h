@@ -28,8 +28,8 @@ struct BulkLayout {
   int control, accums, rows, row_scales, scales, experts, bytes;
   int row_pitch;    // in bytes
   int scale_pitch;  // in scales, from one stretch of them to the next: a slot's, the gate's or up's
-  // For a format with groups: see group_scales.h. An item has two stretches if its gates lie apart from its
-  // ups.
+  // For a format with groups: see group_scales.h. A buffer has two stretches if the gates lie apart from the
+  // ups, or one for each slot of a stage if the slots are split.
   int zero_points, scale_buffers, stretches;
 };
 
@@ -49,6 +49,7 @@ struct BulkParams {
   u32 steps_divider;  // 2^31 / steps, rounded up
   int stages, depth;  // all, and those that may be on their way
   int lead;           // stages that up has yet to ask for when down may start
+  bool splits_slots;  // by token, with groups: the warps of a split divide the slots, and not K
 };
 
 }  // namespace itfs

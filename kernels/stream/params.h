@@ -6,6 +6,8 @@
 namespace itfs {
 
 constexpr int kStreamWarps = 8;
+// That a block takes at a time. The scales of groups take the registers of a third tile of rows.
+constexpr int kStreamMostRows = kFormat.has_groups ? 16 : 24;
 constexpr int kStreamMaxPairs = 2048;
 
 enum StreamRole : int {

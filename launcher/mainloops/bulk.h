@@ -11,12 +11,13 @@ namespace itfs {
 
 // Of an SM, less what the system takes for two blocks.
 constexpr int kBulkSharedBytes = 226 * 1024;
-constexpr int kBulkLeastStages = 5;
 
 struct BulkPlan {
   StreamRole role;
   int rows, split_shift, stages, depth, lead;
   int shared_bytes;
+  int blocks = 1;  // on an SM
+  bool splits_slots;
 };
 
 inline int slices_of(const Matmul& mm) { return ceil_div(mm.k, kSliceColumns); }
@@ -67,8 +68,10 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
   take(layout.rows, rows * layout.row_pitch);
   take(layout.row_scales, rows * row_steps(mm) * 4);
   if (kFormat.has_groups) {
-    layout.stretches = stretches_of(mm), layout.scale_pitch = stretch_scales(mm, plan.split_shift);
-    layout.scale_buffers = ceil_div(plan.stages - 1, ceil_div(slices_of(mm), 1 << plan.split_shift)) + 1;
+    layout.stretches = plan.splits_slots ? 1 << plan.split_shift : stretches_of(mm),
+    layout.scale_pitch = stretch_scales(mm, plan.split_shift);
+    layout.scale_buffers =
+        ceil_div(plan.stages - 1, ceil_div(slices_of(mm), plan.splits_slots ? 1 : 1 << plan.split_shift)) + 1;
     const int count = layout.scale_buffers * layout.stretches * layout.scale_pitch;
     take(layout.scales, count * scale_size(mm));
     take(layout.zero_points, mm.zero_points ? count : 0);
@@ -82,37 +85,56 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
 
 // Gives the plan as many stages as fit in `bytes`, and says whether they are enough.
 inline bool fit(BulkPlan& plan, const Matmul& mm, const Routing& routing, int bytes) {
+  const int least_stages = plan.blocks == 1 ? 5 : 3;
   plan.stages = 1, plan.shared_bytes = bytes;
   plan.stages = lesser((bytes + kBulkStageBytes - layout_of(mm, routing, plan).bytes) / kBulkStageBytes,
                        kBulkMaxStages);
   // The more stages there are, the more items' scales may be on their way.
-  while (kFormat.has_groups && plan.stages >= kBulkLeastStages && layout_of(mm, routing, plan).bytes > bytes)
+  while (kFormat.has_groups && plan.stages >= least_stages && layout_of(mm, routing, plan).bytes > bytes)
     --plan.stages;
-  return plan.stages >= kBulkLeastStages && can_copy_scales(mm, plan.split_shift);
+  return plan.stages >= least_stages && can_copy_scales(mm, plan.split_shift);
 }
 
-// The split that leaves a block the least to do, counted in stages.
-inline int preferred_bulk_split(const Matmul& mm, const Routing& routing, StreamRole role, Load load,
-                                int processors) {
-  const bool by_token = role == kDownByToken;
-  int best = 0;
+// What a block has to do, counted in stages.
+inline float bulk_cost(const Matmul& mm, const Routing& routing, const BulkPlan& plan, Load load,
+                       int processors) {
+  const bool by_token = plan.role == kDownByToken;
+  const int split = 1 << plan.split_shift, blocks = processors * plan.blocks;
+  const int items = (by_token ? 1 : load.groups) * ceil_div(mm.n, item_columns(mm, plan.split_shift));
+  // With more tokens, the number of segments is a matter of chance, and so is the rounding.
+  const float each =
+      routing.tokens == 1 ? ceil_div(items, blocks) : greater(float(items) / blocks + 0.5f, 1.f);
+  const int stages = plan.splits_slots ? ceil_div(load.groups, split) * slices_of(mm)
+                                       : (by_token ? load.groups : 1) * ceil_div(slices_of(mm), split);
+  // Warps that keep ahead of memory hide the end of a long item. Longer stretches of a row read faster.
+  const float ending = stages < 10 || kFormat.bits == 4 ? 0.5f : 0;
+  const float cost = each * (stages + ending) * (1 - 0.01f * plan.split_shift);
+  if (!kFormat.has_groups) return cost;
+  // Two items' scales must fit beside the stages, and an item's first stage waits for all of its own.
+  const int scale_bytes =
+      (plan.splits_slots ? split : stretches_of(mm)) * stretch_scales(mm, plan.split_shift) * scale_size(mm);
+  return cost * greater(float(scale_bytes) * plan.blocks / kBulkStageBytes, 1.f);
+}
+
+inline void choose_split(BulkPlan& plan, const Matmul& mm, const Routing& routing, Load load,
+                         int processors) {
+  const bool may_split_slots = kFormat.has_groups && plan.role == kDownByToken;
+  BulkPlan other = plan;
   float least = 0;
-  for (int shift = 0; shift < 4; ++shift) {
-    const int items = (by_token ? 1 : load.groups) * ceil_div(mm.n, item_columns(mm, shift));
-    // With more tokens, the number of segments is a matter of chance, and so is the rounding.
-    const float each =
-        routing.tokens == 1 ? ceil_div(items, processors) : greater(float(items) / processors + 0.5f, 1.f);
-    const int stages = (by_token ? load.groups : 1) * ceil_div(slices_of(mm), 1 << shift);
-    // Warps that keep ahead of memory hide the end of a long item. Longer stretches of a row read faster.
-    const float ending = stages < 10 || kFormat.bits == 4 ? 0.5f : 0;
-    float cost = each * (stages + ending) * (1 - 0.01f * shift);
-    // Two items' scales must fit beside the stages, and an item's first stage waits for all of its own.
-    if (kFormat.has_groups && stretches_of(mm) * stretch_scales(mm, shift) * scale_size(mm) > kBulkStageBytes)
-      cost *= 8 >> shift;
-    if (!can_copy_scales(mm, shift)) break;
-    if (shift == 0 || cost < least) best = shift, least = cost;
+  for (other.split_shift = 0; other.split_shift < 4 && can_copy_scales(mm, other.split_shift);
+       ++other.split_shift) {
+    for (int slots = 0; slots <= may_split_slots; ++slots) {
+      other.splits_slots = slots;
+      const float cost = bulk_cost(mm, routing, other, load, processors);
+      if (!least || cost < least) plan = other, least = cost;
+    }
   }
-  return best;
+}
+
+// Gives the plan as many rows as fit in its share of an SM, which may be none.
+inline void fit_rows(BulkPlan& plan, const Matmul& mm, const Routing& routing) {
+  plan.rows = lesser(routing.tokens, kBulkMaxRows);
+  while (plan.rows && !fit(plan, mm, routing, kBulkSharedBytes / plan.blocks)) --plan.rows;
 }
 
 using BulkPlans = BulkPlan[2];  // up, then down
@@ -124,10 +146,9 @@ inline void default_bulk(BulkPlans& plans, const Layer& layer, Load load, int pr
     const Matmul& mm = i ? layer.down : layer.up;
     BulkPlan& plan = plans[i] = {i == 0 ? kUp : routing.tokens == 1 ? kDownByToken : kDown};
     if (!kIsHopper || has_fine_scales(mm) || bits_of(mm.x.dtype) < 16) continue;
-    plan.rows = lesser(routing.tokens, kBulkMaxRows);
-    plan.split_shift = preferred_bulk_split(mm, routing, plan.role, load, processors);
     plan.depth = 4, plan.lead = 1 << 30;  // a block of down follows each of up at once
-    while (plan.rows && !fit(plan, mm, routing, kBulkSharedBytes)) --plan.rows;
+    choose_split(plan, mm, routing, load, processors);
+    fit_rows(plan, mm, routing);
   }
 }
 
@@ -157,13 +178,29 @@ inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
   if (fit(down, layer.down, layer.routing, kBulkSharedBytes - kUpBytes)) plans[0] = up, plans[1] = down;
 }
 
+// Dequantising keeps eight warps busy for as long as memory takes, so any pause of theirs shows. A second
+// block on each SM fills those pauses, if half of the shared memory holds rows enough.
+inline void choose_blocks(BulkPlan& plan, const Matmul& mm, const Routing& routing, Load load, int processors,
+                          Knobs& knobs) {
+  BulkPlan halved = plan;
+  halved.blocks = 2, halved.depth = 3;
+  choose_split(halved, mm, routing, load, processors);
+  fit_rows(halved, mm, routing);
+  const bool is_better = routing.tokens > 1 && halved.rows >= lesser(load.rows + 1, routing.tokens);
+  if (halved.rows && knobs.choose(kStreamKnobs.bulk_blocks[mm], 1 + is_better) == 2) plan = halved;
+}
+
 inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int processors, Knobs& knobs) {
   for (BulkPlan& plan : plans) {
     const Matmul& mm = plan.role == kUp ? layer.up : layer.down;
+    if (kFormat.bits == 4) choose_blocks(plan, mm, layer.routing, load, processors, knobs);
     plan.split_shift = knobs.choose(kStreamKnobs.bulk_split_shift[mm], plan.split_shift);
-    ITFS_REQUIRE(fit(plan, mm, layer.routing, kBulkSharedBytes),
+    if (kFormat.has_groups && plan.role == kDownByToken)
+      plan.splits_slots = knobs.choose(kStreamKnobs.bulk_splits_slots, plan.splits_slots);
+    ITFS_REQUIRE(fit(plan, mm, layer.routing, kBulkSharedBytes / plan.blocks),
                  "that split leaves too little shared memory");
   }
+  if (plans[0].blocks + plans[1].blocks > 2) return 0;
   // Sharing leaves fewer stages, so it pays only while the change of kernel is much of the time.
   const bool is_short = load.groups * layer.up.w_group_stride < processors * (i64(512) << 10);
   if (knobs.choose(kStreamKnobs.bulk_shares_processors, is_short)) share_processors(plans, layer, load);
@@ -171,9 +208,12 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
 }
 
 inline int describe(const BulkPlan& plan, char* text, int size) {
-  return snprintf(text, size, "stream(bulk %d x %d, stages %d, depth %d%s)", plan.rows,
+  return snprintf(text, size, "stream(bulk %d x %d, stages %d, depth %d%s%s)", plan.rows,
                   kBulkStageRows >> plan.split_shift, plan.stages, plan.depth,
-                  plan.role == kDownByToken ? ", sums slots" : "");
+                  plan.blocks > 1 ? ", two blocks" : "",
+                  plan.splits_slots           ? ", splits and sums slots"
+                  : plan.role == kDownByToken ? ", sums slots"
+                                              : "");
 }
 
 #if ITFS_HOPPER
@@ -199,10 +239,11 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   ceil_div(1u << 31, u32(row_steps(mm))),
                   plan.stages,
                   plan.depth,
-                  plan.lead};
+                  plan.lead,
+                  plan.splits_slots};
   ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated,
                   (mm.w_stride | mm.w_up_offset) % 256 == 0));
-  const Shape shape = mapped_shape(gpu.processors(), kBulkThreads, plan.shared_bytes);
+  const Shape shape = mapped_shape(gpu.processors() * plan.blocks, kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }
 #else

@@ -17,6 +17,8 @@ struct StreamKnobs : KnobLayout {
   MatmulKnob warp_columns = add_for_each_matmul({16, 32});
   MatmulKnob split_shift = add_for_each_matmul({0, 1, 2, 3});
   Knob prefetch_rounds = add({0, 1, 2, 4});
+  MatmulKnob bulk_blocks = add_for_each_matmul({1, 2});  // on an SM
+  Knob bulk_splits_slots = add_switch();
 };
 constexpr StreamKnobs kStreamKnobs;
 
@@ -66,8 +68,9 @@ inline StreamPlan plan_stream(const Matmul& mm, StreamRole role, const Routing& 
                                 ? routing.tokens == 1
                                 : role == kGemm && mm.groups.layout == kBatched && mm.groups.rows == 1;
     const int rows = preferred_rows(role, routing, load);
-    plan.rows =
-        is_one_row ? knobs.choose(kStreamKnobs.rows_for_one, 1) : knobs.choose(kStreamKnobs.rows[mm], rows);
+    plan.rows = is_one_row
+                    ? knobs.choose(kStreamKnobs.rows_for_one, 1)
+                    : knobs.choose(kStreamKnobs.rows[mm], lesser(rows, kStreamMostRows), kStreamMostRows / 8);
   }
   if (plan.form == kDefault && plan.rows > 8 && !kFormat.has_groups &&
       (role == kGemm || mm.block_scales.values.data)) {

@@ -10,6 +10,7 @@ from itfs.ops.moe.checks import moe_problem
 from itfs.reference import cases
 from itfs.runtime import calls
 from tests.emulator import Edit, emulate
+from tests.emulator.tactics import results
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits
 from tests.targets import guarded
@@ -46,6 +47,14 @@ def test_the_scales_of_groups_go_round_their_buffers(mode, interleaved, tokens, 
         mode, tokens=tokens, experts=2, hidden=608, inter=160, bias=True, interleaved=interleaved
     )
     assert_exact(run(case, splits=splits), want, case, FLOAT32_NOISE)
+
+
+@pytest.mark.parametrize(("mode", "tokens"), [("mxfp4", 1), ("uint4_zero", 1), ("nvfp4", 5)])
+def test_every_tactic_of_a_format_with_groups_is_exact(mode, tokens):
+    exact_call = itfs.asm_moe, *exact.moe_case(mode, tokens=tokens, experts=6, topk=5, hidden=192, inter=320)
+    with emulate("sm_90a", processors=2):
+        for got, want, plan in results([exact_call], Mainloop.STREAM):
+            assert_exact(got, want, plan, FLOAT32_NOISE)
 
 
 @pytest.mark.parametrize("mode", ["fp8", "fp8_tensor", "fp8_block"])
