@@ -17,7 +17,7 @@ ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, 
   u32 to = shared_address(block.memory) + stage * kBulkStageBytes;
 #pragma unroll 1
   for (int slice = first_slice; slice < first_slice + slices; ++slice, to += bytes)
-    tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(false));
+    tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(p.read_again));
 }
 
 // One slice of K of several slots. The whole warp calls it, and lane i loads the weights of slot i, whose
@@ -33,7 +33,7 @@ ITFS_DEVICE void load_stage_of_slots(const BulkBlock& block, int stage, int slic
   if (part >= count) return;
   if (slice == 0) load_stretch(block, scale_buffer, part, slots.group, column, false, full);
   tma_load<1>(shared_address(block.memory) + stage * kBulkStageBytes + part * bytes, p.map,
-              {slice * kSliceBytes, column, slots.group}, full, cache_policy(false));
+              {slice * kSliceBytes, column, slots.group}, full, cache_policy(p.read_again));
 }
 
 // The SM's other loads, and even the end of a kernel, queue behind these copies. So only as many are on

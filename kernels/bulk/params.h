@@ -49,6 +49,7 @@ struct BulkParams {
   u32 steps_divider;  // 2^31 / steps, rounded up
   int stages, depth;  // all, and those that may be on their way
   int lead;           // stages that up has yet to ask for when down may start
+  bool read_again;    // the weights keep their place in L2, since slices share cache lines
   bool splits_slots;  // by token, with groups: the warps of a split divide the slots, and not K
 };
 

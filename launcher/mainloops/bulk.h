@@ -17,7 +17,7 @@ struct BulkPlan {
   int rows, split_shift, stages, depth, lead;
   int shared_bytes;
   int blocks = 1;  // on an SM
-  bool splits_slots;
+  bool splits_slots, read_again, fetch_256;
 };
 
 inline int slices_of(const Matmul& mm) { return ceil_div(mm.k, kSliceColumns); }
@@ -95,6 +95,10 @@ inline bool fit(BulkPlan& plan, const Matmul& mm, const Routing& routing, int by
   return plan.stages >= least_stages && can_copy_scales(mm, plan.split_shift);
 }
 
+inline bool has_aligned_rows(const Matmul& mm, int bytes) {
+  return (mm.w_stride | mm.w_up_offset) % bytes == 0;
+}
+
 // What a block has to do, counted in stages.
 inline float bulk_cost(const Matmul& mm, const Routing& routing, const BulkPlan& plan, Load load,
                        int processors) {
@@ -108,7 +112,9 @@ inline float bulk_cost(const Matmul& mm, const Routing& routing, const BulkPlan&
                                        : (by_token ? load.groups : 1) * ceil_div(slices_of(mm), split);
   // Warps that keep ahead of memory hide the end of a long item. Longer stretches of a row read faster.
   const float ending = stages < 10 || kFormat.bits == 4 ? 0.5f : 0;
-  const float cost = each * (stages + ending) * (1 - 0.01f * plan.split_shift);
+  const float cost =
+      each * (stages + ending) *
+      (1 - (kFormat.has_groups && !has_aligned_rows(mm, 64) ? 0.05f : 0.01f) * plan.split_shift);
   if (!kFormat.has_groups) return cost;
   // Two items' scales must fit beside the stages, and an item's first stage waits for all of its own.
   const int scale_bytes =
@@ -186,7 +192,8 @@ inline void choose_blocks(BulkPlan& plan, const Matmul& mm, const Routing& routi
   halved.blocks = 2, halved.depth = 3;
   choose_split(halved, mm, routing, load, processors);
   fit_rows(halved, mm, routing);
-  const bool is_better = routing.tokens > 1 && halved.rows >= lesser(load.rows + 1, routing.tokens);
+  const bool is_better =
+      routing.tokens > 1 && halved.rows >= lesser(lesser(2 * load.rows + 1, kBulkMaxRows), routing.tokens);
   if (halved.rows && knobs.choose(kStreamKnobs.bulk_blocks[mm], 1 + is_better) == 2) plan = halved;
 }
 
@@ -197,6 +204,12 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
     plan.split_shift = knobs.choose(kStreamKnobs.bulk_split_shift[mm], plan.split_shift);
     if (kFormat.has_groups && plan.role == kDownByToken)
       plan.splits_slots = knobs.choose(kStreamKnobs.bulk_splits_slots, plan.splits_slots);
+    // A row that starts inside a 64-byte sector pair shares one between stages, and evicting it reads it
+    // twice.
+    const bool shares_sectors = kFormat.has_groups && !has_aligned_rows(mm, 64) && plan.split_shift < 2;
+    const int cache =
+        knobs.choose(kStreamKnobs.bulk_cache[mm], shares_sectors + 2 * has_aligned_rows(mm, 256));
+    plan.read_again = cache & 1, plan.fetch_256 = cache & 2;
     ITFS_REQUIRE(fit(plan, mm, layer.routing, kBulkSharedBytes / plan.blocks),
                  "that split leaves too little shared memory");
   }
@@ -208,9 +221,9 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
 }
 
 inline int describe(const BulkPlan& plan, char* text, int size) {
-  return snprintf(text, size, "stream(bulk %d x %d, stages %d, depth %d%s%s)", plan.rows,
+  return snprintf(text, size, "stream(bulk %d x %d, stages %d, depth %d, cache %d%s%s)", plan.rows,
                   kBulkStageRows >> plan.split_shift, plan.stages, plan.depth,
-                  plan.blocks > 1 ? ", two blocks" : "",
+                  plan.read_again + 2 * plan.fetch_256, plan.blocks > 1 ? ", two blocks" : "",
                   plan.splits_slots           ? ", splits and sums slots"
                   : plan.role == kDownByToken ? ", sums slots"
                                               : "");
@@ -240,9 +253,9 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   plan.stages,
                   plan.depth,
                   plan.lead,
+                  plan.read_again,
                   plan.splits_slots};
-  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated,
-                  (mm.w_stride | mm.w_up_offset) % 256 == 0));
+  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated, plan.fetch_256));
   const Shape shape = mapped_shape(gpu.processors() * plan.blocks, kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }

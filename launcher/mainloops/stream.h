@@ -19,6 +19,7 @@ struct StreamKnobs : KnobLayout {
   Knob prefetch_rounds = add({0, 1, 2, 4});
   MatmulKnob bulk_blocks = add_for_each_matmul({1, 2});  // on an SM
   Knob bulk_splits_slots = add_switch();
+  MatmulKnob bulk_cache = add_for_each_matmul({0, 1, 2, 3});  // read_again + 2 * fetch_256
 };
 constexpr StreamKnobs kStreamKnobs;
 
