@@ -10,7 +10,7 @@ import sys
 import time
 from itertools import takewhile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from benchmarks.engine import child
@@ -94,11 +94,13 @@ def agreement(weights: str, theirs: dict[str, Any], ours: dict[str, Any]) -> tup
     return text, given <= bound < zeroed and decoded <= bound
 
 
-def speed(weights: str, theirs: dict[str, float], ours: dict[str, float]) -> tuple[str, bool]:
-    lines = [f"{weights:<14}baseline ms   itfs ms  speed-up"]
-    lines += [
-        f"{cell:<14}{theirs[cell]:11.3f}{ms:10.3f}{theirs[cell] / ms:10.3f}" for cell, ms in ours.items()
-    ]
+def speed(weights: str, theirs: dict[str, list[float]], ours: dict[str, list[float]]) -> tuple[str, bool]:
+    lines = [f"{weights:<14}{'baseline ms (range)':>28}{'itfs ms (range)':>28}  speed-up"]
+    for cell in ours:
+        both = (
+            f"{median(ms):.3f} ({min(ms):.2f}-{max(ms):.2f})".rjust(28) for ms in (theirs[cell], ours[cell])
+        )
+        lines.append(f"{cell:<14}{''.join(both)}{median(theirs[cell]) / median(ours[cell]):10.3f}")
     return "\n".join(lines), True
 
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import statistics
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -62,20 +61,22 @@ def _generate(llm: Any, prompts: list[list[int]], tokens: int, **more: int) -> l
     return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
 
 
-def _milliseconds(llm: Any) -> dict[str, float]:
-    def median(cell: tuple[int, int], tokens: int, runs: int) -> float:
-        prompts, times = _prompts(llm, *cell), []
-        for _ in range(runs):
-            began = time.perf_counter()
-            _generate(llm, prompts, tokens)
-            times.append(time.perf_counter() - began)
-        return 1000 * statistics.median(times)
+def _milliseconds(llm: Any) -> dict[str, list[float]]:
+    """Each cell's samples. The cells take turns, so that a passing disturbance can't decide one of them."""
 
-    steps = _LONG - _SHORT
-    times = {
-        name: (median(cell, _LONG, 3) - median(cell, _SHORT, 3)) / steps for name, cell in DECODE.items()
-    }
-    return times | {name: median(cell, 1, 9) for name, cell in PREFILL.items()}
+    def once(cell: tuple[int, int], tokens: int) -> float:
+        prompts = _prompts(llm, *cell)
+        began = time.perf_counter()
+        _generate(llm, prompts, tokens)
+        return 1000 * (time.perf_counter() - began)
+
+    samples: dict[str, list[float]] = {name: [] for name in DECODE | PREFILL}
+    for _ in range(3):
+        for name, cell in DECODE.items():
+            samples[name].append((once(cell, _LONG) - once(cell, _SHORT)) / (_LONG - _SHORT))
+        for name, cell in PREFILL.items():
+            samples[name] += [once(cell, 1) for _ in range(5)]
+    return samples
 
 
 def _logprobs(llm: Any) -> list[float]:
