@@ -212,18 +212,7 @@ inline void store_matrices(u32 to, const u32* words) {
   in_warp(MatrixStore{shared_bytes(to, 16, 16), words});
 }
 
-struct MatrixLoad {
-  const u8* row;
-  u32* words;
-
-  static void apply(MatrixLoad* const* lanes) {
-    for (int matrix = 0; matrix < 4; ++matrix)
-      for (int lane = 0; lane < kLanes; ++lane)
-        memcpy(lanes[lane]->words + matrix, lanes[8 * matrix + lane / 4]->row + lane % 4 * 4, 4);
-  }
-};
-
-inline void load_matrices(u32 from, u32* words) { in_warp(MatrixLoad{shared_bytes(from, 16, 16), words}); }
+inline void load_matrices(u32 from, u32* words) { load_matrices(shared_bytes(from, 16, 16), words); }
 
 inline void store_8_bytes_if(bool condition, u8* to, u32 low, u32 high) {
   if (condition) *reinterpret_cast<u64*>(to) = low | u64(high) << 32;
