@@ -120,8 +120,8 @@ class Struct:
             raise TypeError(f"{self.name} has no field {', '.join(values)}")
         return packed
 
-    def packer(self, packed: bytes, names: Sequence[str]) -> Callable[[list[int]], bytes]:
-        """A function that gives the whole struct `packed`, with a list of addresses in the fields `names`."""
+    def packer(self, packed: bytes, names: Sequence[str]) -> tuple[Callable[..., bytes], Callable, list[Any]]:
+        """`pack(*arrange(addresses + kept))` is the struct `packed`, with addresses in the fields `names`."""
         codes, order, end = "", [], 0
         kept: list[Any] = []
         for start, place in [*sorted((self.offset_of(n), i) for i, n in enumerate(names)), (self.size, None)]:
@@ -134,8 +134,7 @@ class Struct:
             if place is not None:
                 codes, end = codes + "P", start + 8
                 order.append(place)
-        pack, arrange = struct.Struct(codes).pack, itemgetter(*order)
-        return lambda addresses: pack(*arrange(addresses + kept))
+        return struct.Struct(codes).pack, itemgetter(*order), kept
 
     def offset_of(self, name: str) -> int:
         index = [f.name for f in self.fields].index(name)

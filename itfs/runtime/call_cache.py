@@ -31,7 +31,7 @@ class CallCache(Generic[Prepared]):
     def __init__(self) -> None:
         self.entries: dict[object, list[tuple[Absent, Twins, Callable, Callable, Prepared]]] = call_cache()
 
-    def find(self, tensors: Sequence[Any], *options: object) -> tuple[object, Prepared | None]:
+    def find(self, tensors: Sequence[Any], options: object) -> tuple[object, Prepared | None]:
         """The key, and the call if it is known. The first two of `tensors` are never optional."""
         if _len_torch_dispatch_stack():
             return None, None  # the guard sees every other tracer, but not make_fx

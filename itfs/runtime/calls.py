@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from itfs import abi
@@ -46,11 +46,16 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
     )
 
 
-def prepare_listed(problem: Problem, choice: Choice, names: Sequence[str], **more_sizes: int) -> Call:
-    """A call whose `pack` takes one list: the addresses in `names`, wherever in the struct those lie."""
-    call, struct = prepare(problem, choice, **more_sizes), abi.STRUCTS[problem.op]
-    without_addresses = call.pack(*[0] * len(struct.addresses)) + call.sizes
-    return replace(call, pack=struct.packer(without_addresses, names), sizes=b"")
+def launcher(call: Call, struct: abi.Struct, names: Sequence[str]) -> Callable[[list[int]], None]:
+    """A function that launches `call` with the addresses in `names`, wherever in the struct those lie."""
+    pack, arrange, rest = struct.packer(call.pack(*[0] * len(struct.addresses)) + call.sizes, names)
+    run = call.library.launch
+
+    def launch(addresses: list[int]) -> None:
+        if status := run(pack(*arrange(addresses + rest))):
+            call.library.raise_for(status)
+
+    return launch
 
 
 def need_grad(*tensors: object) -> bool:

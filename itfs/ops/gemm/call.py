@@ -89,7 +89,7 @@ def mm_fp8(
     number, scale = (alpha, None) if isinstance(alpha, (int, float)) else (None, alpha)
     tensors, compiling, prepared = (a, b, scale, out), is_dynamo_compiling(), None
     if not compiling:
-        key, prepared = _cache.find(tensors, number, out_dtype, getattr(b, "is_shuffled", False))
+        key, prepared = _cache.find(tensors, (number, out_dtype, getattr(b, "is_shuffled", False)))
     if prepared is None or prepared.requires_grad:
         traced = compiling or (prepared is None and tracing.needs_operator(*tensors))
         if traced or (is_grad_enabled() and calls.need_grad(a, b, alpha)):
@@ -116,7 +116,7 @@ def _scaled_gemm(
     tensors, compiling, prepared = (a, b, a_scale, b_scale, selector, out), is_dynamo_compiling(), None
     if not compiling:
         shuffled = getattr(b, "is_shuffled", False)
-        key, prepared = _cache.find(tensors, layout, expected_m, type(expected_m), shuffled)
+        key, prepared = _cache.find(tensors, (layout, expected_m, type(expected_m), shuffled))
     if prepared is None or prepared.requires_grad:
         traced = compiling or (prepared is None and tracing.needs_operator(*tensors))
         if traced or (is_grad_enabled() and calls.need_grad(*operands)):

@@ -70,7 +70,7 @@ def asm_moe(
     if isinstance(w1, Weights) or isinstance(w2, Weights):
         (w1, fc1_scale, zero1, global1), w1_hints = taken_apart(STACKS[1], w1, fc1_scale)
         (w2, fc2_scale, zero2, global2), w2_hints = taken_apart(STACKS[2], w2, fc2_scale)
-    tensors: Tensors = (
+    tensors: tuple[Any, ...] = (
         hidden_states, w1, output, workspace, w2, topk_weight, topk_ids, fc1_scale, fc2_scale, expert_mask,
     )  # fmt: skip
     if not (  # most calls give none of these, and a shorter key is found sooner

@@ -1,6 +1,6 @@
 """The one way into a MoE library. Only the first call of a kind is checked and prepared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from itfs import abi
 from itfs.ops import checks, routing
 from itfs.ops.moe.arguments import OPTIONS, flattened
 from itfs.ops.moe.checks import moe_problem, output_dtype
@@ -21,13 +22,14 @@ from itfs.tuning import choices
 
 _LEADING = ("hidden_states", "w1", "output", "workspace")
 
-Tensors = tuple[Any, ...]
+Tensors = Sequence[Any]
 _data_ptr = Tensor.data_ptr
 
 
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     call: calls.Call
+    launch: Callable[[list[int]], None]  # takes the addresses of the inputs, output, workspace and stream
     names: tuple[str, ...]  # of the tensors
     inputs: Callable[[Tensors], Tensors]  # those that the library reads: hidden_states, w1, w2 and the rest
     new_output: Callable[[], Tensor]
@@ -96,13 +98,12 @@ def launch(
     if not prepared.output_bytes:
         return output
 
-    call = prepared.call
-    stream = call.stream()
+    stream = prepared.call.stream()
     if workspace is None:
         workspace_at = prepared.take_workspace(stream)
     try:
         at += output_at, workspace_at, stream
-        call.launch(call.pack(at))
+        prepared.launch(at)
     finally:
         if workspace is None:
             prepared.give_workspace(workspace_at)
@@ -135,12 +136,11 @@ def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
                 "itfs.moe_workspace_size gives the size, as does MoE.workspace_size."
             )
     inputs = [name for name in problem.present() if name not in ("output", "workspace")]
-    call = calls.prepare_listed(
-        problem, choice, (*inputs, "output", "workspace", "stream"), workspace_bytes=needed
-    )
+    call = calls.prepare(problem, choice, workspace_bytes=needed)
     take_workspace, give_workspace = lender(needed, problem.device)
     return _Prepared(
         call=call,
+        launch=calls.launcher(call, abi.MOE, (*inputs, "output", "workspace", "stream")),
         names=names,
         inputs=itemgetter(*map(names.index, inputs)),
         new_output=allocator(x.shape, output_dtype(x, output), problem.device),

@@ -44,7 +44,7 @@ def sort_into(
     counts = 2 if buffers[-1] is None else min(2, buffers[-1].numel())
     options = (num_experts, type(num_experts), block_size, type(block_size), counts)
     compiling = is_dynamo_compiling()
-    key, call = (None, None) if compiling else _cache.find(inputs, *options)
+    key, call = (None, None) if compiling else _cache.find(inputs, options)
     if call is None:
         if compiling or tracing.needs_operator(*inputs):
             from itfs.ops import torch_ops  # registers operators, so only when they are needed
