@@ -111,20 +111,27 @@ class MoE(torch.nn.Module):
             is_dynamo_compiling() or type(x) is not Tensor or x.ndim != 2
             or state["_forward_hooks"] or state["_forward_pre_hooks"]
             or _global_forward_hooks or _global_forward_pre_hooks
-            or "_compiled_call_impl" in state or "forward" in state or type(self) is not MoE
+            or "_compiled_call_impl" in state or "forward" in state
         ):  # fmt: skip
             return super().__call__(
                 x, topk_weight, topk_ids, x_scale=x_scale, output=output, workspace=workspace
             )
         try:
-            tensors = (x, topk_ids, output, workspace, topk_weight, x_scale, *state["_buffers"].values())
+            tensors = [x, topk_ids, output, workspace, topk_weight, x_scale, *state["_buffers"].values()]
             return launch(tensors, state["_key"], self._named, "MoE")
         except (TypeError, ValueError) as error:
             raise in_layer_terms(error) from None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass may have a `forward` of its own, with other arguments, so it takes Module's way."""
+        super().__init_subclass__(**options)
+        if cls.__call__ is MoE.__call__:
+            cls.__call__ = torch.nn.Module.__call__  # type: ignore[method-assign]
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Module would keep a new option, or a Parameter in a buffer's place, where no call looks."""
         if isinstance(value, Tensor) and name in self.__dict__.get("_buffers", ()):
+            checks.not_shuffled(name, value)
             self._buffers[name] = value
         elif name in _FIXED:
             raise AttributeError(

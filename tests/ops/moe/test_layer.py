@@ -156,6 +156,24 @@ def test_it_is_copied_saved_and_hooked_as_any_module():
     assert "uint4, experts=8, hidden=256, inter=128" in repr(layer)
 
 
+def test_a_subclass_may_have_a_forward_with_other_arguments():
+    case = moe_case()
+
+    class Routed(MoE):
+        def forward(self, x, *, sign):
+            return sign * super().forward(x, case["topk_weight"], case["topk_ids"])
+
+    assert_same_bits(Routed(case["w1"], case["w2"])(case["hidden_states"], sign=-1), -itfs.asm_moe(**case))
+
+
+def test_shuffled_weights_cannot_take_the_place_of_a_layers_own():
+    case = moe_case()
+    layer, shuffled = layer_of(case), case["w1"].clone()
+    shuffled.is_shuffled = True
+    with pytest.raises(ValueError, match="w1 must be row-major"):
+        layer.w1 = shuffled
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_torch_compile_traces_every_form_whole(device, dynamic):
     torch.compiler.reset()
