@@ -139,3 +139,9 @@ def test_packed_weights_are_read_by_their_name(theirs, ours):
 def test_what_cannot_be_computed_is_refused_by_name(name, options):
     with pytest.raises((ValueError, TypeError), match=name):
         compat.fused_experts(*positional(moe_case()), **options)
+
+
+def test_importing_every_name_hides_none_of_the_libraries():
+    names = {}
+    exec("from itfs.compat import *", names)
+    assert "fused_experts" in names and not names.keys() & {"aiter", "deep_gemm", "flashinfer", "vllm"}
