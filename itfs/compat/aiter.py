@@ -131,8 +131,11 @@ def fused_moe(
     is_8_bit = hidden_states.dtype in checks.BYTES
     x_scale = _input_scale(a1_scale, len(hidden_states)) if is_8_bit else None
     for name, scale in (("a1_scale", None if is_8_bit else a1_scale), ("a2_scale", a2_scale)):
+        if scale is None:
+            continue
         # A static scale only calibrates the activations' rounding, which itfs does for each block.
-        if scale is not None and scale.numel() not in (1, len(w1)):
+        checks.is_tensor(name, scale)
+        if scale.numel() not in (1, len(w1)):
             raise ValueError(f"{name} must be a static scale, got {list(scale.shape)}. asm_moe smooths.")
 
     kind = _member("quant_type", quant_type, QuantType)
@@ -188,7 +191,9 @@ def _member(name: str, value: Any, kind: type[enum.IntEnum]) -> str:
     for member in kind:
         if value == member.value if type(value) is int else getattr(value, "name", None) == member.name:
             return member.name
-    raise ValueError(f"{name} must be a {kind.__name__} ({', '.join(kind.__members__)}), got {value!r}.")
+    raise ValueError(
+        f"{name} must be a member of {kind.__name__} ({', '.join(kind.__members__)}), got {value!r}."
+    )
 
 
 def _gate(

@@ -114,6 +114,7 @@ def test_tokens_past_num_local_tokens_go_to_no_expert(device):
         {"quant_type": QuantType.per_Token},
         {"quant_type": 99},
         {"a1_scale": torch.ones(8, 1, 16)},
+        {"a2_scale": 1.0},
         {"dtype": torch.float32},
     ],
     ids=lambda options: next(iter(options)),

@@ -57,7 +57,7 @@ def fp8_grouped_gemm(
 ) -> Tensor:
     """As fp8_gemm with B [G, N, K], where one selector says which rows of A meet which B.
 
-    m_indices [M]: each row's group or -1, with groups that start at multiples of 128.
+    m_indices [M]: each row's group or -1. Groups that start at multiples of 128 are the fastest.
     masked_m [G]: how many rows of A [G, M, K] are live; `expected_m` is a hint of that.
     offsets [G + 1]: where each group's rows start. Rows in no group are left untouched.
     """
