@@ -9,7 +9,7 @@ ITFS_DEVICE int sum_of_lanes(int value) { return __reduce_add_sync(~0u, value); 
 ITFS_DEVICE void publish_to_block() { __threadfence_block(); }
 ITFS_DEVICE int add_global(int* counter, int value) { return atomicAdd(counter, value); }
 
-// True in one lane. Unlike a test of the lane's index, it tells the compiler that the lane is alone.
+// True in one lane. Unlike a test of the lane's index, it tells the compiler that only one lane is active.
 ITFS_DEVICE bool is_elected() {
   int elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
@@ -22,13 +22,14 @@ ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return low;
 }
 
-// Of two unsigned 16-bit values at once.
+// The minimum of each half of the words, as unsigned 16-bit values.
 ITFS_DEVICE u32 lesser_halves(u32 a, u32 b) {
   asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
-// Written so, it costs no instruction where the result is an operand of 16-bit arithmetic.
+// Copies one half of a word to both. In this form it costs no instruction when the result is an operand of
+// 16-bit arithmetic.
 ITFS_DEVICE u32 in_both_halves(u32 word, int half) {
   if (half) {
     asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
@@ -38,7 +39,7 @@ ITFS_DEVICE u32 in_both_halves(u32 word, int half) {
   return word;
 }
 
-// Hides how an address was made, or the compiler takes it apart and adds the parts again at each use.
+// Hides how an address was computed. Otherwise the compiler keeps its terms and adds them again at each use.
 template <class T> ITFS_DEVICE T* opaque(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
@@ -70,7 +71,7 @@ ITFS_DEVICE int cluster_count() {
   return count;
 }
 
-// Orders nothing but what publish_barriers() has.
+// The arrival is relaxed: it orders only the barrier initialisations that publish_barriers() has fenced.
 ITFS_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 ITFS_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 ITFS_DEVICE void sync_cluster() {
@@ -89,7 +90,7 @@ ITFS_DEVICE void init(Barrier& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
 }
 
-// Must come before a barrier is made again.
+// A barrier must be invalidated before it is initialised again.
 ITFS_DEVICE void invalidate(Barrier& barrier) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
@@ -100,7 +101,7 @@ ITFS_DEVICE void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// Arrives, if `condition` holds and without a branch, at a shared_address() or an address_in_block().
+// A predicated arrival, which needs no branch. `address` is a shared_address() or an address_in_block().
 ITFS_DEVICE void arrive_at(bool condition, u32 address) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
                    int(condition)),
@@ -123,7 +124,7 @@ ITFS_DEVICE bool has_passed(Barrier& barrier, int phase) {
   return done;
 }
 
-// Unlike has_passed(), sleeps for a while first if it must.
+// Like has_passed(), but may suspend the thread for a while if the phase is not complete.
 ITFS_DEVICE bool try_wait(Barrier& barrier, int phase) {
   int done;
   asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
@@ -144,7 +145,7 @@ ITFS_DEVICE void wait(Barrier& barrier, int phase) {
 #endif
 }
 
-// As sync_block(), for warps that come to it by different code.
+// Like sync_block(), for producer and consumer warps that reach the barrier at different places in the code.
 ITFS_DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // A barrier among some of the block's warps. Number 0 is sync_block()'s.
@@ -170,8 +171,9 @@ ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {
                : "memory");
 }
 
-// Writes four floats to another block of the cluster, and counts them on its barrier. Neighbours are
-// swapped: in order, they would be tied to the register banks of the products that are added to them.
+// Writes four floats to another block of the cluster, and counts their bytes on its barrier. Adjacent values
+// are swapped. Sent in order, the accumulators would be tied to the same register banks as the products that
+// are added to them.
 ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
@@ -180,7 +182,8 @@ ITFS_DEVICE void send(int rank, const void* to, const float* values, Barrier& ba
       : "memory");
 }
 
-// These have no branch, which would keep the compiler from mixing the work before them with that after.
+// These stores are predicated, because a branch would stop the compiler from interleaving the instructions
+// before and after them.
 ITFS_DEVICE void store_float_if(bool condition, float* to, float value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(condition)),
                "l"(to), "f"(value));
@@ -220,7 +223,7 @@ struct Box {
   int byte, row, group;
 };
 
-// The hardware's default is not what createpolicy calls evict_normal, and it is faster for shared data.
+// The hardware's default is not createpolicy's evict_normal, and is faster for data that many SMs read.
 ITFS_DEVICE u64 cache_policy(bool read_again) {
   constexpr u64 kDefault = u64(1) << 60;
   u64 once;
@@ -235,7 +238,7 @@ ITFS_DEVICE void tma_prefetch(const TensorMap& map, Box box) {
                "r"(box.row), "r"(box.group));
 }
 
-// For two blocks, it delivers the box to the same place in both of a pair.
+// With kBlocks = 2, it multicasts the box to the same offset in both blocks of a pair.
 template <int kBlocks>
 ITFS_DEVICE void tma_load(u32 to, const TensorMap& map, Box box, Barrier& barrier, u64 policy) {
   if constexpr (kBlocks == 1) {
@@ -254,7 +257,7 @@ ITFS_DEVICE void tma_load(u32 to, const TensorMap& map, Box box, Barrier& barrie
   }
 }
 
-// All three are multiples of 16 bytes.
+// Both addresses and the size must be multiples of 16 bytes.
 ITFS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
@@ -275,14 +278,14 @@ ITFS_DEVICE void tma_store(const TensorMap& map, Box box, u32 from) {
 
 ITFS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until all but the last kPending commits have read their shared memory.
+// Waits until all but the last kPending groups of TMA stores have finished reading shared memory.
 template <int kPending> ITFS_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // ---- Signals between blocks
 
-// Adds to the counter, once all that the warp has stored can be read. The whole warp calls it.
+// Adds to the counter once all the warp's stores are visible to other blocks. The whole warp calls it.
 ITFS_DEVICE void add_after_stores(u64* counter, u64 value) {
   asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
   sync_warp();
@@ -290,7 +293,8 @@ ITFS_DEVICE void add_after_stores(u64* counter, u64 value) {
     asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(value) : "memory");
 }
 
-// Also drops what L1 holds, which may be older than what was counted.
+// Spins until the counter reaches `count`. The acquire also invalidates L1, which may hold data older than
+// the stores that were counted.
 ITFS_DEVICE void wait_to_reach(const u64* counter, u64 count) {
   for (u32 tries = 0;; ++tries) {
     u64 value;

@@ -1,10 +1,10 @@
-// What the target GPU has. The macros come from itfs/toolchain/targets.py, for the kernels and the launcher
-// alike.
+// What the target GPU has. The macros come from itfs/toolchain/targets.py, and both the kernels and the
+// launcher read them.
 #pragma once
 #include "common/types.h"
 
-// mma.sync and MFMA take int8, and on some GPUs their own FP8. e4m3fn can pass as fnuz, but not the other way
-// round.
+// mma.sync and MFMA take int8, and on some GPUs the native FP8. e4m3fn can be multiplied as fnuz (see
+// halved_as_fnuz()), but fnuz can't be multiplied as e4m3fn.
 #define ITFS_MULTIPLIES_AS_BYTES(dtype)                                    \
   ((dtype) == ITFS_INT8 || (ITFS_FP8_MMA && ((dtype) == ITFS_NATIVE_FP8 || \
                                              ((dtype) == ITFS_FP8 && ITFS_NATIVE_FP8 == ITFS_FP8FNUZ))))

@@ -25,7 +25,8 @@ struct Share {
   int segment, item, left;
 
   ITFS_DEVICE Share(const BulkParams& p, int segments) {
-    // Blocks that all end together keep memory busier than a few that have one item more.
+    // Blocks get equal shares, even if that leaves the last ones idle. Ending together keeps memory busier
+    // than having a few blocks run one item longer.
     const u32 items = segments * p.items, each = ceil_div(items, u32(grid_x())), first = block_x() * each;
     segment = first / p.items, item = first % p.items, left = lesser(int(each), int(items - first));
   }

@@ -1,4 +1,4 @@
-// The warps of a bulk block that multiply. As in stream's other forms, weights are widened in registers.
+// The bulk kernel's consumer warps. As in the stream mainloop, they widen the weights in registers.
 #pragma once
 #include "bulk/group_scales.h"
 #include "bulk/staging.h"
@@ -7,7 +7,7 @@ namespace itfs {
 
 template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   static constexpr bool kByToken = kRole == kDownByToken;
-  static constexpr int kPieceVecs = 16 / kFormat.bits;  // of x, that meet 16 bytes of weights
+  static constexpr int kPieceVecs = 16 / kFormat.bits;  // of x, for each 16 bytes of weights
 
  public:
   ITFS_DEVICE BulkConsumer(const BulkBlock& block)
@@ -62,15 +62,15 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     return output_weight(p_.routing, weight_bits_) * (kByToken ? p_.routing.scale : 1);
   }
 
-  // A lane's two rows of an item's weights: a gate and its partner, or neighbours. The lanes that read at
-  // once have rows four apart, which the swizzle puts in different banks.
+  // A lane's two rows of an item's weights: a gate row and its up row, or two adjacent rows. The lanes that
+  // read at the same time have rows four apart, which the swizzle puts in different banks.
   ITFS_DEVICE int own_row(int i) const {
     const int tile = block_.warp >> p_.split_shift, line = mma_line(lane_index());
     return line % 2 * 4 + (gated() ? tile * 8 + line / 2 + i * block_.item_rows() / 2
                                    : tile * 16 + (line & 4) * 2 + (line & 2) + i);
   }
 
-  // What a thread needs at the end of an item, which is fetched at its start.
+  // What a thread needs in an item's epilogue. It is loaded at the item's start, to hide the latency.
   struct Extras {
     u32 biases[2], smooth;
   };
@@ -97,7 +97,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     return extras;
   }
 
-  // Where a lane finds what goes with a slice of weights.
+  // The offsets in shared memory of the activations and scales that go with a lane's slice of weights.
   struct Operands {
     u32 x, x_scales[2], w_scales[2];
 
@@ -218,7 +218,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     PieceScales scales[2][2];
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
-      // Past the end of K the weights meet zeros, but another row's scale could be NaN.
+      // Past the end of K the weights are multiplied by zeros, but a scale read there would be another row's
+      // and could be NaN. So the column is clamped.
       const u32 column =
           lesser(k + (piece * 4 + mma_quarter(lane_index())) * kPieceColumns, mm_.k - kPieceColumns);
       const u32 group = kFormat.dtype == kUint4 ? (column >> p_.scales.column_shift) * p_.scales.column_stride
@@ -251,7 +252,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     }
   }
 
-  // A piece is 16 bytes of a row from each of its four lanes: half a slice, and for int4 a step.
+  // A piece is 16 bytes from each of a row's four lanes. That is half a slice, and for int4 one step.
   ITFS_DEVICE void multiply_slice(float (&accums)[4], const u32 (&weights)[2], const Operands& operands,
                                   float weight, int columns_left) const {
 #pragma unroll
@@ -278,7 +279,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     }
   }
 
-  // With a short K, meeting for every item would take longer than its weights do.
+  // Whether each warp stores its own results. With a short K, a barrier for every item would take longer than
+  // reading the item's weights.
   ITFS_DEVICE bool stores_alone() const {
     return kRole == kDown && p_.split_shift == 0 && !mm_.bias.values.data;
   }
@@ -299,7 +301,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     return reinterpret_cast<u16*>(mm_.out + row * mm_.out_stride) + column;
   }
 
-  // One dot product. Its parts are added in a fixed order.
+  // One dot product. The warps' accumulators are added in a fixed order.
   ITFS_DEVICE float total(const float* parts) const {
     float sum = parts[0];
 #pragma unroll
@@ -309,7 +311,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     return sum;
   }
 
-  // Items take turns with two buffers of [row][row of weights][part], so that one barrier is enough.
+  // Items alternate between two buffers of [row][row of weights][part], so one barrier for each is enough.
   ITFS_DEVICE void finish(const float (&accums)[4], const Extras& extras, int buffer) const {
     float* const all = block_.at<float>(p_.layout.accums) + buffer * p_.rows * kBulkAccumsPitch;
 #pragma unroll

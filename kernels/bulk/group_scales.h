@@ -1,8 +1,8 @@
-// The scales and zero points of a format with groups. Those of an item's rows lie together in memory, so
-// TMA brings them with the item's first stage, into a ring of buffers.
+// The scales and zero points of a format with groups. Those of an item's rows are contiguous in memory (a
+// stretch), so TMA loads them with the item's first stage, into a ring of buffers.
 //
-// The ring needs no barriers. The launcher gives it so many buffers that, by the time a stage is free for
-// an item's first weights, the consumers have left the item that had its buffer before.
+// The ring needs no barriers of its own. The launcher gives it so many buffers that, by the time a stage is
+// free for an item's first weights, the consumers have finished the item that last used its buffer.
 #pragma once
 #include "bulk/block.h"
 #include "epilogue/gate.h"
@@ -25,7 +25,7 @@ ITFS_DEVICE int stretch_bytes(const BulkParams& p, int column) {
   return stretch_scales(p, column) * (scale_size(p) + has_zero_points(p));
 }
 
-// One thread calls it, once `full` expects the stretch_bytes().
+// One thread calls it, after stretch_bytes() have been added to what `full` expects.
 ITFS_DEVICE void load_stretch(const BulkBlock& block, int buffer, int stretch, int group, int column,
                               bool is_up, Barrier& full) {
   const BulkParams& p = block.p;

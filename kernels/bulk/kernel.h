@@ -1,5 +1,5 @@
-// The bulk mainloop, for few rows on Hopper. It is persistent, and each block has an equal run of items. One
-// warp loads their weights by TMA, and the others multiply them.
+// The bulk mainloop, for few rows on Hopper. It is persistent, and each block has an equal run of items. A
+// producer warp loads their weights by TMA, and the consumer warps multiply them.
 #pragma once
 #include "bulk/consumer.h"
 
@@ -20,8 +20,8 @@ ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, 
     tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(p.read_again));
 }
 
-// One slice of K of several slots. The whole warp calls it, and lane i loads the weights of slot i, whose
-// group it has.
+// Loads one slice of K for several slots. The whole warp calls it. Lane i holds the group of slot i, so it
+// loads that slot's weights.
 ITFS_DEVICE void load_stage_of_slots(const BulkBlock& block, int stage, int slice, int column,
                                      const Segment& slots, int first_slot, int scale_buffer) {
   const BulkParams& p = block.p;
@@ -36,8 +36,8 @@ ITFS_DEVICE void load_stage_of_slots(const BulkBlock& block, int stage, int slic
               {slice * kSliceBytes, column, slots.group}, full, cache_policy(p.read_again));
 }
 
-// The SM's other loads, and even the end of a kernel, queue behind these copies. So only as many are on
-// their way as keep memory busy.
+// The producer. The SM's other loads, and even the end of a kernel, queue behind its TMA copies, so it keeps
+// only `depth` stages in flight, which is enough to keep memory busy.
 template <StreamRole kRole, class Segments>
 ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, Share share) {
   const BulkParams& p = block.p;
@@ -68,8 +68,9 @@ ITFS_DEVICE void produce(const BulkBlock& block, Segments& segments, int slots, 
   }
 }
 
-// The first read of each line of a kernel's parameters is a cache miss. Reading them all at once, while the
-// previous kernel ends, keeps those misses from following one another afterwards. The store keeps the reads.
+// The first read of each line of a kernel's parameters is a cache miss. Reading all the lines at once, while
+// the previous kernel ends, avoids taking those misses one after another later. The store stops the compiler
+// from removing the reads.
 ITFS_DEVICE void prefetch_parameters(const BulkParams& p, u16* unused) {
   constexpr int kLineWords = 16;
   u32 all = 0;
@@ -93,12 +94,13 @@ template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkPara
   }
   if (block.warp == kStreamWarps - 1) prefetch_parameters(p, block.control().pairs[block.warp]);
   Segments segments(block);
-  // A token's slots are usually all computed here, so the divisions need not wait for its ids.
+  // A token's slots are usually all computed on this GPU. Assuming so lets the divisions in Share start
+  // before the token's ids have been read.
   Share share(p, kByToken ? 1 : p.routing.topk);
   if (kOneToken) share.segment = opaque(u32(share.segment)), share.item = opaque(u32(share.item));
   sync_block();
 
-  // All but the up projection's result is there by the time that the down projection starts.
+  // Down waits later, since everything that it reads is ready by now, except for up's result.
   kRole == kUp ? wait_for_previous_kernel() : let_next_kernel_start();
   const int count = segments.count();
   if (!kByToken && (!kOneToken || count != p.routing.topk)) share = Share(p, count);
@@ -107,12 +109,12 @@ template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkPara
   } else {
     produce<kRole>(block, segments, kByToken ? count : 1, share);
   }
-  // Or a kernel with no items could end before the one that it follows.
+  // Without this wait, a kernel with no items could end before the previous one does.
   if (kRole != kUp) wait_for_previous_kernel();
 }
 
 }  // namespace itfs
 
-// The registers leave room for a block of the next kernel.
+// The launch bounds leave enough registers for a block of the next kernel on the same SM.
 #define ITFS_BULK_KERNEL(name, role, Segments) \
   ITFS_KERNEL(name, BulkParams, kBulkThreads, 2) { bulk<role, Segments>(p); }

@@ -1,7 +1,7 @@
-// The arguments and the shared memory of stream's bulk form, which the launcher sizes.
+// The arguments and the shared memory of the bulk kernel, which the launcher sizes.
 //
-// A segment is a few rows that chose one expert, and an item is some of its output columns. By token, an
-// item takes every segment in turn.
+// A segment is a few rows that chose one expert, and an item is some of its output columns. "By token" is the
+// role kDownByToken, in which an item takes every segment in turn and sums them.
 #pragma once
 #include "common/pipeline.h"
 #include "stream/params.h"
@@ -9,10 +9,10 @@
 namespace itfs {
 
 constexpr int kBulkConsumerThreads = kStreamWarps * 32;
-constexpr int kBulkThreads = kBulkConsumerThreads + 32;  // the last warp drives TMA
+constexpr int kBulkThreads = kBulkConsumerThreads + 32;  // the last warp is the producer
 constexpr int kBulkMaxRows = 8;                          // of a segment
 constexpr int kBulkMaxStages = 12;
-// A stage has 16 rows of weights for each warp, and a slice of K of each.
+// A stage has 16 rows of weights for each consumer warp, and one slice of K of each row.
 constexpr int kBulkStageRows = 16 * kStreamWarps, kSliceBytes = 128;
 constexpr int kBulkStageBytes = kBulkStageRows * kSliceBytes;
 constexpr int kSliceColumns = kSliceBytes * 8 / kFormat.bits;
@@ -28,8 +28,8 @@ struct BulkLayout {
   int control, accums, rows, row_scales, scales, experts, bytes;
   int row_pitch;    // in bytes
   int scale_pitch;  // in scales, from one stretch of them to the next: a slot's, the gate's or up's
-  // For a format with groups: see group_scales.h. A buffer has two stretches if the gates lie apart from the
-  // ups, or one for each slot of a stage if the slots are split.
+  // For a format with groups: see group_scales.h. A buffer has two stretches if the gate rows are stored
+  // apart from the up rows. If the warps divide the slots, it has one for each slot of a stage.
   int zero_points, scale_buffers, stretches;
 };
 
@@ -39,16 +39,16 @@ struct BulkParams {
   Routing routing;
   Scales scales;  // of the weights, by block or not
   BulkLayout layout;
-  int row_scales;     // how many of them one row has
-  int rows;           // that a segment may have
+  int row_scales;     // how many scales one row of weights has
+  int rows;           // the most that a segment may have
   int split_shift;    // 1 << split_shift warps divide K, and share their rows of weights
   int column_shift;   // log2 of an item's output columns
   int items;          // of a segment
   int run;            // items whose scales are staged at once
   int slices, steps;  // in a row: of weights, and of 128 activations
   u32 steps_divider;  // 2^31 / steps, rounded up
-  int stages, depth;  // all, and those that may be on their way
-  int lead;           // stages that up has yet to ask for when down may start
+  int stages, depth;  // in the ring, and the most that may be in flight
+  int lead;           // down may start when up has this many stages left to load
   bool read_again;    // the weights keep their place in L2, since slices share cache lines
   bool splits_slots;  // by token, with groups: the warps of a split divide the slots, and not K
 };

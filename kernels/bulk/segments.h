@@ -1,4 +1,5 @@
-// Numbers the segments of a batch, alike in every warp of every block. A whole warp makes each call.
+// Numbers the segments of a batch. Every warp of every block computes the same numbering for itself, and a
+// whole warp makes each call.
 #pragma once
 #include "bulk/block.h"
 #include "routing/ids.h"
@@ -36,7 +37,7 @@ class SlotSegments {
   ITFS_DEVICE Segment find(int segment) const {
     return {group_of(segment), 1, read_lane(all_.pair, segment)};
   }
-  // One segment with a row for each of those, and in lane i the group of row i.
+  // All the computed slots as one segment, with a row for each. Lane i has the group of row i.
   ITFS_DEVICE Segment all() const { return all_; }
 
  private:
@@ -71,7 +72,7 @@ class ExpertSegments {
       counts_[i] = 0;
   }
 
-  // The whole block calls it, having met since it was made.
+  // The whole block calls it. There must be a sync_block() between the constructor and this call.
   ITFS_DEVICE int count() {
 #pragma unroll 1
     for (int pair = thread_index(); pair < pairs(); pair += kBulkThreads) {
@@ -109,7 +110,7 @@ class ExpertSegments {
   }
 
  private:
-  // A segment's expert, and how many of its pairs come before the segment. The indices must never fall.
+  // A segment's expert, and how many of its pairs come before the segment. `segment` must never decrease.
   ITFS_DEVICE int seek(int segment, int& skipped) {
     int own;
     for (;; first_expert_ += kLanes) {
@@ -136,7 +137,7 @@ class ExpertSegments {
   int* const counts_;                         // of each expert's pairs
   short* const experts_;                      // of each pair
   u16* const list_;                           // the warp's own
-  int first_expert_ = 0, first_segment_ = 0;  // of the experts that the last search ended among
+  int first_expert_ = 0, first_segment_ = 0;  // where the last seek() stopped
 };
 
 }  // namespace itfs

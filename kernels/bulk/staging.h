@@ -25,12 +25,13 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
     }
   }
 
-  // Once the copies have landed. By token, lane i has row i's weight, which goes into its scales.
+  // Called once the copies are complete. By token, lane i has row i's routing weight, which is multiplied
+  // into that row's scales.
   ITFS_DEVICE void convert_rows(const Segment& segment, float weight) const {
     Input x = {mm_.x.data, mm_.x.dtype == kBf16 ? kBf16 : kFp16};
     if (kRole == kUp) x.smooth = mm_.x.smooth, x.fixed_scale = mm_.x.fixed_scale;
     if (kFormat.bits == 16 && !x.smooth.data) return;
-    // The usual cases are spelt out, so that their code has no branches and several vectors overlap.
+    // The usual cases pass constants, so that their code has no branches and several vectors overlap.
     const bool is_common =
         kFormat.bits < 16 && segment.rows * p_.steps > kRoundSteps && x.dtype == kBf16 && !x.fixed_scale;
     if (is_common && !x.smooth.data) {
@@ -42,7 +43,8 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
     }
   }
 
-  // The scales of some columns are one stretch of their array: two when gated, and by token one a slot.
+  // The scales of a range of columns are one contiguous stretch of their array. A gated matmul has two such
+  // stretches, and by token there is one for each slot.
   ITFS_DEVICE void copy_scales(const Segment& segment, int first_column, int end_column) {
     first_column_ = first_column;
     const Scales& scales = p_.scales;

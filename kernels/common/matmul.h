@@ -16,10 +16,11 @@ constexpr bool kIsGemm = true;
 constexpr bool kIsGemm = false;
 #endif
 
-// The rows of scales that lie [blocks of k, rows] are padded, so that TMA can take them.
+// Scales that are stored as [blocks of k, rows] are padded to a multiple of four rows, because TMA copies
+// aligned multiples of 16 bytes.
 ITFS_SHARED_CODE int scale_pitch(int rows) { return round_up(u32(rows), 4); }
 
-// Where the low-latency layout keeps a row of weights.
+// The position of a row of weights in the prepared (low-latency) layout.
 ITFS_SHARED_CODE int prepared_row(int row) { return row / 32 * 32 + row % 4 * 8 + row % 32 / 4; }
 
 // The scale of (group, row, column) is element
@@ -64,7 +65,7 @@ struct Groups {
   Array selector;
 };
 
-// Some rows of one group, and a stretch of its output columns.
+// Some rows of one group, and a range of its output columns.
 struct Tile {
   int group;      // of the weights; negative if every row is padding
   int batch;      // of x and out: the group when batched or masked, else 0
@@ -91,8 +92,8 @@ struct Matmul {
   bool gated;
   bool prepared;          // w is [k / 128, n, 128], rows permuted by 32
   Scales block_scales;    // vary along k
-  Scales channel_scales;  // don't
-  Scales bias;            // indexed as scales by channel are
+  Scales channel_scales;  // are constant along k
+  Scales bias;            // indexed in the same way as scales by channel
   i64 w_up_offset;        // in bytes, from a gate row to its up row
   const u8* zero_points;  // indexed as block_scales are; null means 8
   Dtype operand;          // the 16-bit type that a format with groups is multiplied in

@@ -12,7 +12,7 @@ struct Barrier {
   u64 state;
 };
 
-// A position in a ring of barriers.
+// A position in a ring of barriers. The phase flips on each lap, as an mbarrier's parity does.
 struct Ring {
   int index = 0, phase = 0;
 

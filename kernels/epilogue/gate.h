@@ -13,16 +13,17 @@ ITFS_DEVICE i64 weight_offset(const Matmul& mm, int group, int column, bool is_u
   return group * mm.w_group_stride + column * mm.w_stride + (is_up ? mm.w_up_offset : 0);
 }
 
-// Likewise for a scale or a bias of those weights, at position `k` of their row.
+// The index of the scale or bias of those weights, at position `k` of their row.
 ITFS_DEVICE int weight_scale_index(const Scales& scales, int group, int column, bool is_up, int k = 0) {
   return scale_index(scales, group, column + (is_up ? scales.up_rows : 0), k) +
          (is_up ? scales.up_stride : 0);
 }
 
-// It keeps a NaN.
+// min(x, high), except that a NaN stays NaN.
 ITFS_DEVICE float at_most(float x, float high) { return -max_or_nan(-x, -high); }
 
-// cap * tanh(x / cap). Near 0 the exponential's form cancels, so two terms of the series take its place.
+// cap * tanh(x / cap). Near 0 the formula with an exponential loses its digits to cancellation, so the first
+// two terms of the Taylor series are used there.
 ITFS_DEVICE float soft_capped(float x, float cap) {
   const float ratio = x * fast_reciprocal(cap);
   const float far = cap - 2 * cap * fast_reciprocal(1 + fast_exp2(ratio * 2.88539008f));
@@ -59,7 +60,7 @@ template <int kCount, class Up> ITFS_DEVICE void gate_with_numbers(const Matmul&
 
 // Turns kCount outputs of the gate rows into h. `up(i)` gives the up projection's output i, or 1 in a layer
 // that has none. It is a function, so that those values are fetched only after the activation.
-// kMayBeGated is false where the layer is known to have no up projection, and so no numbers.
+// kMayBeGated is false where the layer is known to have no up projection, which rules out GateNumbers too.
 template <int kCount, bool kMayBeGated = true, class Up>
 ITFS_DEVICE void gate(const Matmul& mm, float* values, Up up) {
   if (kMayBeGated && !mm.gate.is_plain) return gate_with_numbers<kCount>(mm, values, up);

@@ -12,8 +12,8 @@ ITFS_DEVICE float times_sigmoid_base_2(float x, float exponent) {
 // x * sigmoid(y)
 ITFS_DEVICE float times_sigmoid(float x, float y) { return times_sigmoid_base_2(x, y * -1.44269504f); }
 
-// Both GELUs are x * sigmoid(an odd polynomial): the tanh form by definition, and the erf form by a
-// fit that is within 1.3e-5 of it. Past |x| = 6 the sigmoid is flat, so the polynomial's square is capped.
+// Both GELUs are x * sigmoid(an odd polynomial): the tanh form by definition, and the erf form by a fit that
+// is within 1.3e-5 of it. Past |x| = 6 the sigmoid is flat, so x * x is capped at 36.
 ITFS_DEVICE float gelu(float x, bool erf) {
   const float square = min_float(x * x, 36);
   float factor = (erf ? 2.32512804e-5f : 0) * square + (erf ? 7.52757393e-4f : 0);

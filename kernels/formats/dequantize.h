@@ -1,5 +1,5 @@
-// Turns weights into the 16-bit operand that the activations have, with their group's scale multiplied in.
-// A format without groups comes out exact and unscaled.
+// Converts weights to the activations' 16-bit type, and multiplies them by their group's scale. A format
+// without groups is converted exactly, and is not scaled.
 #pragma once
 #include "formats/fp4.h"
 #include "formats/widen.h"
@@ -9,23 +9,25 @@ namespace itfs {
 // Each is one 16-bit value, in both halves of its word.
 struct GroupScale {
   u32 scale;
-  u32 zero;  // of uint4: minus the sum of the zero point and the number whose low bits take the nibble
+  u32 zero;  // uint4 only: -(zero point + kCountsInOnes)
 };
 
-// FP4 and FP8 arrive in bf16 2^126 or 2^120 times too small, and no bf16 scale could make up for all of that.
-// So a group's scale is raised by 2^64, and the finished accumulator is multiplied by the rest.
+// Moving the bits of FP4 or FP8 into bf16 leaves them 2^126 or 2^120 times too small, and a bf16 scale has
+// too little range to make up for all of that. So a group's scale is multiplied by 2^64, and the finished
+// accumulator by the rest.
 constexpr int kScaleBoost = 64;
 template <Dtype kOperand>
 constexpr float kDequantizedFactor = kFormat.dtype == kMxfp8                              ? 0x1p56f
                                      : kFormat.dtype == kMxfp4 || kFormat.dtype == kNvfp4 ? 0x1p62f
                                                                                           : 1;
 
+// The number whose lowest bit is worth 1, so that ORing a nibble into it adds the nibble's value.
 template <Dtype kOperand> constexpr u32 kCountsInOnes = kOperand == kBf16 ? kBf16Of128 : kFp16Of1024;
 
-// From a scale's bits, as load_scale_bits() gives them.
+// `bits` are the scale's, as load_scale_bits() returns them.
 template <Dtype kOperand> ITFS_DEVICE GroupScale group_scale(Dtype scale_dtype, u32 bits, u32 zero_point) {
   if constexpr (kFormat.dtype == kMxfp4 || kFormat.dtype == kMxfp8) {
-    // From 2^64 on, and for E8M0's own NaN, the result is not finite.
+    // A scale of 2^64 or more, or E8M0's NaN, gives a result that is not finite.
     return {lesser((bits + kScaleBoost) << 7, 0x7fffu) * kBothHalves};
   } else if constexpr (kFormat.dtype == kNvfp4) {
     u32 wide[2];
@@ -54,7 +56,8 @@ template <Dtype kOperand> ITFS_DEVICE Vec16 multiplied(Vec16 vec, u32 factors) {
   return vec;
 }
 
-// Eight nibbles, each XORed with kFlip and added to a GroupScale's `zero`, in the order of widen_int4().
+// Eight nibbles as 16-bit values, in the order of widen_int4(). Each is XORed with kFlip, and then has the
+// zero point subtracted. `zero` has the form of GroupScale::zero.
 template <Dtype kOperand, u32 kFlip> ITFS_DEVICE Vec16 nibbles_less_zero(u32 word, u32 zero) {
   Vec16 vec;
 #pragma unroll

@@ -4,7 +4,8 @@
 
 namespace itfs {
 
-// Eight values as bf16, in the order of widen_int4(). The bits only move, so each is 2^126 times too small.
+// Eight values as bf16, in the order of widen_int4(). The exponents are not rebiased, so each value is 2^126
+// times too small.
 ITFS_DEVICE Vec16 place_fp4_in_bf16(u32 word) {
   constexpr u32 kLowSigns = 0x2200 * kBothHalves, kHighSigns = 0x8800 * kBothHalves,
                 kUsed = 0x81c0 * kBothHalves;

@@ -4,7 +4,8 @@
 
 namespace itfs {
 
-// A word's four values meet in one dot product, so it doesn't matter which of them is made the NaN.
+// Whether any of a word's four values is NaN. All four go into the same dot product, so the caller may turn
+// any one of them into the NaN.
 template <Dtype kDtype> ITFS_DEVICE bool has_nan(u32 word) {
   if (kDtype == kFp8) return ((word & 0x7f7f7f7f) + 0x01010101) & 0x80808080;
   const u32 zero_if_nan = word ^ 0x80808080;
@@ -22,7 +23,7 @@ template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) 
   if (has_nan<kDtype>(word)) wide[0] = 0x7e00;
 }
 
-// Four values as bf16. The bits only move, so each is 2^120 times too small, or 2^119 for fnuz.
+// Four values as bf16. The exponents are not rebiased, so each is 2^120 times too small, or 2^119 for fnuz.
 template <Dtype kDtype> ITFS_DEVICE void place_fp8_in_bf16(u32 word, u32* wide) {
   const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
 #pragma unroll
@@ -39,7 +40,7 @@ template <Dtype kDtype> ITFS_DEVICE void widen_fp8(u32 word, u32* wide) {
   }
 }
 
-// Read as fnuz, an e4m3fn byte has half its value. Only -0 and NaN need new bytes.
+// An e4m3fn byte has half its value when it is read as fnuz. Only -0 and NaN must be encoded differently.
 ITFS_DEVICE Vec16 halved_as_fnuz(const u32* words) {
   constexpr u32 kSigns = 0x80808080, kSizes = 0x7f7f7f7f, kOnes = 0x01010101;
   Vec16 vec;

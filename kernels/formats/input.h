@@ -1,5 +1,5 @@
-// Reads activations as a matmul must see them: smoothed, and quantised if the scale is fixed.
-// A thread takes 8 elements, so 16 adjacent lanes hold one block of 128.
+// Reads activations and makes them ready for a matmul: smoothed, and quantised if the scale is fixed. A
+// thread takes 8 elements, so 16 adjacent lanes hold one block of 128.
 #pragma once
 #include "formats/widen.h"
 
@@ -15,7 +15,7 @@ struct ScaledVec {
   float scale;
 };
 
-// Starts the loads, and waits for none.
+// Starts the loads without using their results, so that a thread can have several in flight.
 ITFS_DEVICE ScaledVec fetch_vec(const Input& x, int group, int row, int column) {
   struct alignas(8) Bytes {
     u32 words[2];
@@ -70,7 +70,7 @@ ITFS_DEVICE float fp16_scale_for(float largest) {
 
 ITFS_DEVICE float inverse_of_power(float power) { return as_float((254 << 23) - as_bits(power)); }
 
-// Scales values up to `largest` into FP16's range by a power of two, and returns what undoes that.
+// Scales values up to `largest` into FP16's range by a power of two, and returns the factor that undoes it.
 ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
   const float scale = fp16_scale_for(largest);
 #pragma unroll
@@ -78,8 +78,8 @@ ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
   return scale;
 }
 
-// A fetched vector as the 16-bit `operand` of a format with groups: in the weights' order, and needing no
-// scale.
+// Converts a fetched vector to the 16-bit `operand` of a format with groups. The result is in the weights'
+// order, and has its scale multiplied in.
 ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smooth_index, Dtype operand) {
   if (x.dtype == operand && !x.smooth.data) return in_weight_order(raw.vec);
   float values[8];
@@ -91,8 +91,8 @@ ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smo
   return in_weight_order(vec);
 }
 
-// A fetched vector as kWide, in the weights' order. All lanes of a warp must call it together.
-// bf16 can overflow FP16, so each block is scaled by a power of two, which loses nothing.
+// Converts a fetched vector to kWide, in the weights' order. All lanes of a warp must call it together. A
+// bf16 value can overflow FP16, so each block is scaled by a power of two to fit.
 ITFS_DEVICE ScaledVec widen_vec(const Input& x, const ScaledVec& raw, int smooth_index,
                                 Dtype operand = kWide) {
   if (kFormat.has_groups)

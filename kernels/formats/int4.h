@@ -7,7 +7,8 @@
 
 namespace itfs {
 
-// Eight values as FP16, in the order 0 4 1 5 2 6 3 7. Each nibble, offset by 8, becomes low bits of 1024.
+// Eight values as FP16, in the order 0 4 1 5 2 6 3 7. Each nibble is offset by 8 and put in the low bits of
+// the FP16 number 1024, and one FMA then takes both offsets away.
 ITFS_DEVICE Vec16 widen_int4(u32 word) {
   constexpr u32 kMinus1032 = 0xe408 * kBothHalves, kMinus72 = 0xd480 * kBothHalves;
   constexpr u32 kSixteenth = 0x2c00 * kBothHalves;
@@ -31,7 +32,7 @@ ITFS_DEVICE Vec16 in_int4_order(const Vec16& vec) {
 }
 
 #if ITFS_HOPPER
-// Sixteen int4 values as e4m3. A nibble picks its byte from one table of each sign.
+// Sixteen int4 values as e4m3. Each nibble indexes one of two 8-byte tables, depending on its sign.
 ITFS_DEVICE Vec16 int4_to_fp8(const u32* words) {
   Vec16 vec;
 #pragma unroll

@@ -4,7 +4,8 @@
 
 namespace itfs {
 
-// Four values to two words of FP16. Each byte, offset by 128, becomes the low bits of 1024.
+// Four values to two words of FP16. Each byte is offset by 128 and put in the low bits of the FP16 number
+// 1024, and then both offsets are subtracted.
 ITFS_DEVICE void widen_int8(u32 word, u32* wide) {
   constexpr u32 kMinus1152 = 0xe480 * kBothHalves;
   const u32 biased = word ^ 0x80808080;
@@ -12,7 +13,8 @@ ITFS_DEVICE void widen_int8(u32 word, u32* wide) {
   wide[1] = fma_fp16x2(pick_bytes<0x5352>(biased, kFp16Of1024), kFp16One, kMinus1152);
 }
 
-// bf16 has room for seven bits under 128, so the sign bit's 128 is subtracted from the other seven.
+// bf16 has only seven bits of mantissa, so a byte is converted in two parts: its low seven bits, less 128 if
+// its sign bit is set.
 ITFS_DEVICE void widen_int8_to_bf16(u32 word, u32* wide) {
   constexpr u32 kMinus128 = 0xc300 * kBothHalves;
   const u32 spread[2] = {pick_bytes<0x4140>(word, 0), pick_bytes<0x4342>(word, 0)};

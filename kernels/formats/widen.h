@@ -7,8 +7,8 @@
 
 namespace itfs {
 
-// Where a mainloop multiplies 16-bit values, a quantised format without groups is widened to FP16, and the
-// activations are scaled to fit it. One with groups goes through dequantize.h.
+// When a mainloop multiplies 16-bit values, a quantised format without groups is widened to FP16, and the
+// activations are scaled to fit FP16. A format with groups uses dequantize.h instead.
 constexpr bool kWidens = kFormat.bits < 16 && !kFormat.has_groups;
 constexpr Dtype kWide = kWidens ? kFp16 : kFormat.has_groups ? kBf16 : kFormat.dtype;
 
@@ -24,7 +24,7 @@ template <Dtype kDtype> ITFS_DEVICE Vec16 widen(const u32* words) {
     widen_fp8<kDtype>(words[0], vec.words);
     widen_fp8<kDtype>(words[1], vec.words + 2);
   } else {
-    // A format with groups is never widened, but code that is shared with the others names it.
+    // A format with groups is never widened, but code that it shares with the others instantiates this.
     static_assert(kDtype == kBf16 || kDtype == kFp16 || kFormat.has_groups,
                   "each format needs its branch here");
     vec = vec_of(words);

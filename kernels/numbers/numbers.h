@@ -21,10 +21,11 @@ constexpr u32 kFp16One = 0x3c00 * kBothHalves;
 constexpr u32 kFp16Of1024 = 0x6400 * kBothHalves;  // its low bits count in ones
 
 ITFS_DEVICE int lane_index() { return u32(thread_index()) % kLanes; }
-// Read from one lane, so that the compiler knows that the whole warp agrees on it.
+// The shuffle tells the compiler that the value is the same in every lane.
 ITFS_DEVICE int warp_index() { return read_lane(u32(thread_index()) / kLanes, 0); }
 ITFS_DEVICE LaneMask lanes_below(int lane) { return (LaneMask(1) << lane) - 1; }
 
+// An inclusive prefix sum over the warp.
 ITFS_DEVICE int sum_up_to_lane(int value) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -64,7 +65,7 @@ ITFS_DEVICE i64 load_integer(const Array& array, i64 index) {
   return static_cast<const u8*>(array.data)[index];
 }
 
-// Loading and decoding are apart so that a thread can start many loads before it waits for one.
+// Loading and decoding are separate calls, so that a thread can start many loads before it waits for one.
 ITFS_DEVICE u32 load_bits(const Array& array, i64 index) {
   if (array.dtype == kFp32) return static_cast<const u32*>(array.data)[index];
   return static_cast<const u16*>(array.data)[index];
@@ -124,8 +125,8 @@ ITFS_DEVICE u32 pack_pair(Dtype dtype, float low, float high) {
   return dtype == kBf16 ? pack_pair<kBf16>(low, high) : pack_pair<kFp16>(low, high);
 }
 
-// Packs two values of h. Saturating one that FP16 can't hold would give a finite, wrong result, so it becomes
-// NaN.
+// Packs two values of h. One that is too large for FP16 becomes NaN, because saturating it would give a
+// finite but wrong result.
 ITFS_DEVICE u32 pack_intermediate(Dtype dtype, float low, float high) {
   if (dtype == kBf16) return pack_pair<kBf16>(low, high);
   const auto fitted = [](float value) {
@@ -147,7 +148,7 @@ ITFS_SHARED_CODE float largest_of(Dtype dtype) {
   return dtype == kInt8 ? 127 : dtype == kFp8fnuz ? 240 : 448;
 }
 
-// The floor keeps the reciprocal of an all-zero block's scale finite.
+// The lower bound keeps the reciprocal of an all-zero block's scale finite.
 ITFS_DEVICE float scale_for(Dtype dtype, float largest) {
   return max_or_nan(largest, 1e-30f) * (1 / largest_of(dtype));
 }

@@ -1,19 +1,20 @@
-// Numbers the output tiles of a grouped matmul. Group sizes stay on the device, so a captured
-// graph follows them. A MoE layer's sorted rows are the offsets layout.
+// Numbers the output tiles of a grouped matmul. The groups' sizes are read on the device, so a captured graph
+// follows them when they change. A MoE layer's sorted rows use the offsets layout.
 #pragma once
 #include "numbers/numbers.h"
 
 namespace itfs {
 
-// A whole warp calls seek(), with indices that never fall. Each lane keeps one group's extent.
+// A whole warp calls seek(), with indices that never decrease. Each lane holds one group's range of rows.
 class TileCursor {
  public:
-  // A tile has up to `tile_blocks` blocks of `block_rows` rows: 128 rows or a divisor of that,
-  // when the layout is contiguous.
+  // A tile has up to `tile_blocks` blocks of `block_rows` rows. In the contiguous layout, that makes 128 rows
+  // or a divisor of 128.
   ITFS_DEVICE TileCursor(const Groups& groups, int block_rows, int tile_blocks, int column_tiles)
       : groups_(groups), block_rows_(block_rows), tile_blocks_(tile_blocks), column_tiles_(column_tiles) {}
 
-  // The index to seek next. A contiguous tile keeps its index until each group in its rows has had a turn.
+  // The index to seek next. In the contiguous layout a tile's rows may belong to several groups, so its index
+  // repeats until seek() has returned it once for each of them.
   ITFS_DEVICE int after(int index, int step) const {
     return kIsGemm && group_limit_ != kNoLimit ? index : index + step;
   }
@@ -40,7 +41,7 @@ class TileCursor {
       const u32 row_tile = band + place % band_tiles;
       tile.column = place / band_tiles;
 
-      // The blocks are dealt evenly: a nearly empty tile would still cost all its weights.
+      // Rows are spread evenly over the tiles, since a nearly empty tile would still read all its weights.
       const u32 least = blocks / row_tiles, longer = blocks % row_tiles;
       offset = (row_tile * least + lesser(row_tile, longer)) * block_rows_;
       tile.rows = lesser((least + (row_tile < longer)) * block_rows_, rows - offset);
@@ -83,7 +84,7 @@ class TileCursor {
     end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(row_tiles_ * column_tiles_);
   }
 
-  // The highest group in the tile's rows that has not had its turn, or -1.
+  // The highest group in the tile's rows that has not been returned for this tile yet, or -1.
   ITFS_DEVICE int contiguous_group(const Tile& tile) {
     int highest = -1, lowest = kNoLimit;
 #pragma unroll 1
@@ -101,12 +102,12 @@ class TileCursor {
   const int block_rows_, tile_blocks_, column_tiles_;
   int first_group_ = -kLanes;
   int group_limit_ =
-      kNoLimit;  // the groups from this one on have had their turn in the current contiguous tile
+      kNoLimit;  // groups from this one on have already been returned for the current contiguous tile
   int start_ = 0, rows_ = 0, row_tiles_ = 0;
-  int end_ = 0;  // the index after this lane's group
+  int end_ = 0;  // one past the last tile index of this lane's group
 };
 
-// Read through one lane, so that the compiler keeps what follows from it in uniform registers.
+// Broadcasts the tile from lane 0, so that the compiler keeps values derived from it in uniform registers.
 ITFS_DEVICE Tile uniform(const Tile& tile) {
   return {read_lane(tile.group, 0), read_lane(tile.batch, 0),  read_lane(tile.first_row, 0),
           read_lane(tile.rows, 0),  read_lane(tile.column, 0), bool(read_lane(tile.shared, 0))};

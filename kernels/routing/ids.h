@@ -4,7 +4,8 @@
 
 namespace itfs {
 
-// A division, without its twenty instructions. The product can be one too large.
+// pair / topk, by a multiplication, since a division takes twenty instructions. The estimate can be one too
+// large, which the last line corrects.
 ITFS_DEVICE int token_of_pair(const Routing& routing, int pair) {
   const int token = routing.topk_divider ? u64(u32(pair)) * routing.topk_divider >> 32 : pair;
   return token - (token * routing.topk > pair);
@@ -21,7 +22,8 @@ ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
                              : static_cast<const i64*>(ids.data)[index];
 }
 
-// The expert that an id names, or -1. With a mask it is a global one; a map is applied here.
+// The expert that an id names, or -1. A map is applied here, but a mask is not: with one, the result is a
+// global expert, for local_expert().
 ITFS_DEVICE int expert_of_id(const Routing& routing, i64 id) {
   if (u64(id) >= u64(routing.id_count)) return -1;
   if (!routing.map.data) return id;
@@ -37,7 +39,7 @@ ITFS_DEVICE u32 weight_bits_of_pair(const Routing& routing, int pair) {
   return load_bits(routing.weights, pair_index(routing, routing.weights_stride, pair));
 }
 
-// What multiplies the expert's output, from the bits of its pair's weight.
+// The factor for an expert's output, given the bits of its pair's routing weight.
 ITFS_DEVICE float output_weight(const Routing& routing, u32 bits) {
   return routing.weight_on_input ? 1 : decode(routing.weights.dtype, bits);
 }
@@ -46,7 +48,7 @@ ITFS_DEVICE bool is_here(const Routing& routing, int expert) {
   return load_integer(routing.mask, expert) == 1;
 }
 
-// A global expert's index in the weights, or -1. A whole warp calls it, with one expert.
+// A global expert's index in the weights, or -1. A whole warp calls it, with the same expert in every lane.
 ITFS_DEVICE int local_expert(const Routing& routing, int expert) {
   if (!routing.mask.data || expert < 0) return expert;
   if (!is_here(routing, expert)) return -1;

@@ -51,7 +51,8 @@ ITFS_DEVICE void combine(const CombineParams& p) {
 #pragma unroll
       for (int j = 0; j < 8; ++j) saturated |= (magnitude(values[j]) == kLargestFp16) << j;
     }
-    // Every eight lanes have read one cache line of each row, and each of them discards one of those lines.
+    // Each eight lanes have read one cache line of each of eight rows. Nothing reads those lines again, so
+    // each lane discards one, and L2 need not write it back.
     sync_warp();
     const int row = read_lane(rows, first + vec % kAtOnce);
     if (p.parts_stride % kLineBytes == 0 && row >= 0 && vec / 8 * 8 < vecs)
@@ -60,7 +61,7 @@ ITFS_DEVICE void combine(const CombineParams& p) {
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     sums[j] *= p.routing.scale;
-    // A saturated slot leaves the true sum unknown, unless that saturates too.
+    // If a slot saturated, the true sum is unknown, so it becomes NaN unless it saturates too.
     if (saturated >> j & 1 && magnitude(sums[j]) < kLargestFp16) sums[j] = as_float(kNanBits);
   }
   Vec16 result = pack_vec(p.dtype, sums);

@@ -12,8 +12,8 @@ struct TileCounters {
   u64 rows_done[2];
 };
 
-// Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer
-// warps adds the rows of its tiles to `rows_done`: [0] for those groups, [1] for the others.
+// Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer warps
+// adds the rows of its tiles to `rows_done`: [0] for those groups, and [1] for the others.
 struct UpProgress {
   u64* rows_done;
   int early_groups, counts_per_row;

@@ -1,7 +1,7 @@
-// Sorts the pairs by expert, in one launch and with no counter that must start at zero: every
+// Sorts the pairs by expert in one launch, with no global counter that would have to be zeroed first. Every
 // block counts all the ids itself, and then places its own share of the pairs.
 //
-// The order within an expert is left to chance. A row's result doesn't depend on its place.
+// The order within an expert depends on timing, but a row's result doesn't depend on its position.
 #pragma once
 #include "routing/ids.h"
 #include "steps/params.h"

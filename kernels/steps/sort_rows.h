@@ -1,5 +1,5 @@
-// Routes, and copies each pair's input to its sorted row, so that TMA can feed the up
-// projection. Gathering by threads slows every tile, which costs more when the experts are wide.
+// Routes, and copies each pair's input to its sorted row, so that TMA can feed the up projection. The
+// alternative is for threads to gather the rows, which slows every tile, and so costs more in wide experts.
 #pragma once
 #include "steps/prepare.h"
 
@@ -39,14 +39,14 @@ ITFS_DEVICE void copy_to_slots(const PrepareParams& p, int token, int first) {
   }
 }
 
-// Every block routes a share of the tokens, and so knows where they go.
+// Every block routes a share of the tokens, and then copies those tokens to the rows that it gave them.
 ITFS_DEVICE void sort_rows(const PrepareParams& p) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Input& x = p.x;
   const int share = ceil_div(p.routing.tokens, p.route_blocks), first = block_x() * share;
   const int tokens = lesser(share, p.routing.tokens - first), stretches = ceil_div(p.k, kPrepareColumns);
-  // Memory would otherwise idle while the ids are counted.
+  // The first rows are prefetched, because memory would otherwise be idle while the ids are counted.
   if (thread_index() < lesser(tokens, 8))
     prefetch(x.data + (first + thread_index()) * x.stride, p.k * bits_of(x.dtype) / 8);
   sort_pairs(p, share * p.routing.topk);

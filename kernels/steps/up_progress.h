@@ -9,7 +9,7 @@ namespace itfs {
 // reports once for each half of the experts.
 class RowCounter {
  public:
-  // Called as a tile starts. A block's groups never fall.
+  // Called as a tile starts. A block takes its tiles in order of group, so it never returns to an early one.
   ITFS_DEVICE void count(const UpProgress& progress, int group, int rows) {
     if (group >= progress.early_groups && rows_ > 0) report(progress);
     rows_ += group < progress.early_groups ? rows : -rows;
@@ -21,11 +21,11 @@ class RowCounter {
   }
 
  private:
-  int rows_ = 0;  // not yet told; negated for the later groups, which saves a register
+  int rows_ = 0;  // not yet reported; negative for the later groups, which saves a second register
 };
 
-// Down reads up's rows, and may write over the input of any before them. Returns how many groups are
-// then known to be done.
+// Waits until up has stored the rows of `group`. It waits for all earlier groups too, because down's results
+// may overwrite their input. Returns how many groups are then known to be done.
 ITFS_DEVICE int wait_for_up(const Groups& groups, const UpProgress& p, int group) {
   const int* offsets = static_cast<const int*>(groups.selector.data);
   const u64 early_rows = offsets[p.early_groups], rows = offsets[groups.count];

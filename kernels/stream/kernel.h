@@ -1,6 +1,7 @@
-// The kernel for few rows an expert. It needs no routing step: each block finds its own rows.
-// A block's x index picks the output columns. Its y index is a GEMM's group, an expert, or a pair
-// whose expert it takes unless an earlier pair has it too; or, for kDownByToken, a token.
+// The kernel for few rows an expert. It needs no routing step, because each block finds its own rows.
+// A block's x index picks the output columns. Its y index is a GEMM's group, an expert, a pair, or (for
+// kDownByToken) a token. A pair's block computes all the rows of that pair's expert, unless an earlier pair
+// has the same expert.
 #pragma once
 #include "epilogue/gate.h"
 #include "routing/ids.h"
@@ -22,7 +23,7 @@ template <int kRows> struct StreamShared {
 
 template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   static constexpr bool kByToken = kRole == kDownByToken, kIsDown = kRole == kDown || kByToken;
-  // One row, which is known before the routing is: the shortest path, for a batch of one token.
+  // The shortest path, for a batch of one token: its row is known before the routing is read.
   static constexpr bool kAlone = kRows == 1;
   static constexpr bool kRowsAreReady = kRole != kGemm && takes_ready_rows(kRows);
   using Loop = StreamLoop<kRows, kForm>;
@@ -43,8 +44,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   }
 
  private:
-  // A GEMM knows its weights before it may read them, so they come while the previous kernel ends.
-  // All but the up projection's result is there by the time that the down projection starts.
+  // A GEMM knows which weights it needs, so it prefetches them while the previous kernel ends. Down waits
+  // later, since everything that it reads is ready by now, except for up's result.
   ITFS_DEVICE void begin() const {
     if (kRole == kGemm) prefetch_weights(block_y());
     if (!kIsDown) wait_for_previous_kernel();
@@ -69,24 +70,25 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     begin();
     int group;
     const int count = find_rows(group);
-    // Some block must wait, or this kernel could end before the one that it follows.
+    // At least one block must wait, or this kernel could end before the previous one does.
     if (kIsDown && count == 0 && block_x() == 0 && block_y() == 0) wait_for_previous_kernel();
     for (int first = 0; first < count; first += kRows) {
       Loop loop(p_, work_);
       Rows rows(shared_.x, lesser(count - first, kRows), mm_.k, p_.split_shift);
-      // Loads return in order, so the rows would otherwise wait behind a whole batch of weights.
+      // Loads return in order, so the rows are loaded first. Otherwise they would wait behind the weights.
       if (!kIsDown) copy_rows(rows, group, first);
       multiply(loop, rows, group, first);
       if (kByToken || first + kRows >= count) break;
       sync_block();
-      // Derived afresh, or the compiler would hold every address in a register for this rare case.
+      // Recomputed, or the compiler would keep every address in a register for this rare second pass.
       take_share();
     }
   }
 
   ITFS_DEVICE bool gated() const { return kRole == kUp && mm_.gated; }
   ITFS_DEVICE bool weighs_input() const { return kRole == kUp && p_.routing.weight_on_input; }
-  // A team is the warps that divide K. Teams differ in their columns or, by token, in their slot.
+  // A team is the warps that divide K between them. Each team has its own output columns or, for
+  // kDownByToken, its own slot.
   ITFS_DEVICE int team_column() const {
     return (block_x() << p_.block_shift) + (kByToken ? 0 : team_ << p_.warp_shift);
   }
@@ -112,7 +114,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     }
   }
 
-  // The order of the list is left to chance. A row's result doesn't depend on its place.
+  // The order of the list depends on timing, but a row's result doesn't depend on its position.
   ITFS_DEVICE int list_pairs(int& group) {
     constexpr int kNotFirst = 1 << 16;
     const Routing& routing = p_.routing;
@@ -145,7 +147,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
              gated()};
   }
 
-  // Outside the mainloop, each of the first 32 lanes looks after one of the warp's rows. Its column, or -1.
+  // Outside the mainloop, each of the first 32 lanes handles one of the warp's rows of weights. This is that
+  // row's output column, or -1.
   ITFS_DEVICE int column_of_lane() const {
     const int lane = lane_index();
     if (lane >= 32 || lane % 16 >= (lane < 16 ? work_.row_counts[0] : work_.row_counts[1])) return -1;
@@ -167,7 +170,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     }
   }
 
-  // Spells out what a role's input can't be, so that the code for it is dropped.
+  // Replaces the fields that this role never uses with constants, so that the compiler drops their code.
   ITFS_DEVICE Input input() const {
     const Input& x = mm_.x;
     if (kRole == kGemm)
@@ -199,7 +202,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     }
     loop.start(group);
 
-    // Fetched now, so that the end of the block waits for nothing.
+    // These are loaded before the mainloop, so that the epilogue need not wait for memory.
     u32 scale = 0, bias = 0, factor = 0;  // factor: a routing weight when down, a smooth scale when up
     if constexpr (kRole == kGemm) {
       scale = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
@@ -264,7 +267,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     return (block_x() << p_.block_shift) + (thread_index() & ((1 << p_.block_shift) - 1));
   }
 
-  // One dot product, scaled and biased. Its parts are added in a fixed order.
+  // One dot product, scaled and biased. The warps' accumulators are added in a fixed order.
   ITFS_DEVICE float total(int team, int token, int row) const {
     const int warp = team << p_.split_shift;
     float sum = shared_.accums[warp][token][row];

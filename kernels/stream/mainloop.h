@@ -1,8 +1,8 @@
-// The weight-streaming mainloop: weights go from memory straight to registers and sit on the wide
-// side of the tensor core, and a few rows of activations wait in shared memory.
+// The weight-streaming mainloop. Weights go from memory straight to registers and are the MMA's wider
+// operand, while a few rows of activations stay in shared memory.
 //
-// A dot product allows any order of K that both operands share, so a lane takes adjacent bytes
-// (a piece) and the weights need no shuffling.
+// A dot product allows any order of K that both operands share, so a lane takes adjacent bytes (a piece) and
+// the weights need no shuffling.
 #pragma once
 #include "epilogue/gate.h"
 #include "formats/dequantize.h"
@@ -24,7 +24,7 @@ struct WarpWork {
 template <int kRows, StreamForm kForm> class StreamLoop {
   // With fine scales, the pieces of a row's four lanes must stay within 32 of K.
   static constexpr bool kIsFine = kForm == kFine;
-  // Otherwise the accumulators are scaled once, at the end, which leaves registers for longer batches.
+  // If this is false, the accumulators are scaled once at the end, which frees registers for longer batches.
   static constexpr bool kScalesSteps = kWidens && (kForm != kDefault || kRows <= 8);
   static constexpr int kPieceVecs = kIsFine ? 1 : 16 / kFormat.bits;
   static constexpr int kVecWords = kFormat.bits / 4;
@@ -35,7 +35,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   static constexpr int kBatch = kBatchSteps * kStep;
 
   static constexpr int kVecs = 4 * kBatchSteps;  // of a lane, in a row of a batch
-  // With groups, a lane loads the scales of its own pieces, and they go into the weights.
+  // With groups, each lane loads the scales of its own pieces, and multiplies them into the weights.
   static constexpr int kPieceGroups = kFormat.dtype == kNvfp4 ? 2 : 1,
                        kGroups = kBatchSteps * kPieces * kPieceGroups;
 
@@ -82,13 +82,13 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     load();
   }
 
-  // Multiplies this warp's batches of the chunk that is staged. The batch after those waits for
-  // resume(): loads return in order, and the next chunk of rows must not queue behind it.
+  // Multiplies this warp's batches of the chunk of rows that is in shared memory. The next batch is not
+  // loaded until resume(), because loads return in order, and the next chunk of rows would queue behind it.
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
       const int step = u32(k_ - rows.first()) / kStep;
-      // The most rows are an allowance for uneven routing, which most experts don't use up. AMD's
-      // wider tiles leave no registers for a second form of the loop.
+      // A kernel's largest number of rows allows for uneven routing, and most experts have fewer, so they
+      // skip the third tile of tokens. AMD's wider tiles leave no registers for that second form of the loop.
       if (kFormat.dtype == kUint4 && p_.mm.operand == kFp16) {
         multiply<kTokenTiles, kFormat.dtype == kUint4 ? kFp16 : kWide>(rows, step);
       } else if (kTokenTiles > 2 && rows.rows() <= 2 * kMmaTokens) {
@@ -113,7 +113,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   ITFS_DEVICE bool is_prepared() const { return kIsGemm && p_.mm.prepared; }
   ITFS_DEVICE i64 step_stride() const { return is_prepared() ? p_.mm.n * i64(kStepBytes) : kStepBytes; }
 
-  // What lies past the end of K keeps the row's earlier values, which then meet zeros.
+  // Registers for pieces past the end of K keep the row's earlier values. Those are multiplied by zeros.
   ITFS_DEVICE void load() {
     const Scales& scales = p_.mm.block_scales;
     if (k_ >= p_.mm.k) return;

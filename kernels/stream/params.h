@@ -6,7 +6,8 @@
 namespace itfs {
 
 constexpr int kStreamWarps = 8;
-// That a block takes at a time. The scales of groups take the registers of a third tile of rows.
+// The most rows that a block takes at a time. With groups, the scales use the registers that a third tile of
+// rows would need.
 constexpr int kStreamMostRows = kFormat.has_groups ? 16 : 24;
 constexpr int kStreamMaxPairs = 2048;
 
@@ -19,32 +20,32 @@ enum StreamRole : int {
 
 enum StreamForm : int {
   kDefault,
-  kBlocks,  // over 8 rows, and scales that vary along K: in kDefault, such rows have one scale each
+  kBlocks,  // over 8 rows with scales that vary along K; in kDefault, that many rows have one scale each
   kFine,    // scale blocks are narrower than 128
   kLight,   // fewer registers, so that a third block on the SM hides the fixed costs of int4's short rows
 };
 
-// What a warp loads of each row at a time: as much as the registers hold beside the accumulators of `rows`
-// rows.
+// How many bytes of each row of weights a warp loads at a time: as many as fit in registers beside the
+// accumulators of `rows` rows.
 ITFS_SHARED_CODE int stream_batch_bytes(int rows, StreamForm form) {
   const bool is_short = form != kDefault || kFormat.has_groups || (rows > 8 && kFormat.bits == 4);
   return greater(form == kFine ? 0 : is_short ? 128 : 256, kScaleBlock * kFormat.bits / 8);
 }
 
-// With many rows every block would spend long on converting the same ones, so a step before does it.
+// With many rows, every block would spend long converting the same ones, so an earlier launch does it once.
 ITFS_SHARED_CODE bool takes_ready_rows(int rows) { return rows > 8; }
 
-// Hopper has the shared memory to stage twice as much of K for the most rows.
+// On Hopper, the kernels with the most rows have enough shared memory to stage twice as much of K.
 ITFS_SHARED_CODE bool stages_more(bool is_hopper, int rows) { return is_hopper && rows > 16; }
 constexpr int kStreamLargeSharedBytes = 77 * 1024;
 
 struct StreamParams {
   Matmul mm;
   Routing routing;
-  bool by_pair;                 // blocks are numbered by pair, there being fewer pairs than experts
+  bool by_pair;                 // blocks are numbered by pair, when there are fewer pairs than experts
   int split_shift;              // 1 << split_shift warps divide K between them
   int warp_shift, block_shift;  // log2 of the output columns of a warp (16 or 32) and of a block
-  int prefetch_bytes;           // of each row of a GEMM's weights, sent ahead to L2
+  int prefetch_bytes;           // of each row of a GEMM's weights, prefetched to L2
   bool rows_are_pairs;          // the up projection's x has a row for each pair
 };
 

@@ -1,4 +1,4 @@
-// Keeps a stretch of K of a few rows of activations in shared memory, ready for the tensor core.
+// Keeps a range of K of a few rows of activations in shared memory, ready for the tensor core.
 #pragma once
 #include "formats/input.h"
 #include "stream/params.h"
@@ -15,7 +15,7 @@ template <int kRows> struct XBuffer {
   float scales[kSteps + kStreamMaxRows];  // [step][row]
 };
 
-// Fills that memory, a chunk of K at a time: the fewer the rows, the longer the chunk.
+// Fills an XBuffer with one chunk of K at a time. The fewer the rows, the longer the chunk.
 template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRows {
   static constexpr int kStride = kStreamThreads / kBlockVecs;
 
@@ -58,7 +58,8 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
     }
   }
 
-  // Like copy(), for rows that need no conversion: a warp takes whole rows, all in flight at once.
+  // Like copy(), for rows that need no conversion. Each warp takes whole rows, and the copies are
+  // asynchronous, so all of them are in flight at once.
   template <class Source> ITFS_DEVICE void copy_ready(const Input& x, bool with_scales, Source source) {
     const int lane = lane_index(), vecs = steps() * kBlockVecs;
 #pragma unroll 1
@@ -78,7 +79,7 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
     }
   }
 
-  // A pass of its own, so that it can run while weights are on their way.
+  // Converting is a separate pass from copying, so that it can run while the weights are being loaded.
   ITFS_DEVICE void convert(const Input& x, int group, Dtype operand) {
     if (kFormat.bits == 16 && !x.smooth.data) return;
 #pragma unroll 1
@@ -98,7 +99,7 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
   ITFS_DEVICE int row_of(int index) const { return index - step_of(index) * rows_; }
   ITFS_DEVICE int column_of(int index) const { return first_ + step_of(index) * kStep + own_vec() * 8; }
 
-  // Whole rounds where one fits, so that no warp sits out the end of a chunk.
+  // The steps in a chunk. They are whole rounds if one fits, so that no warp is idle at the end of a chunk.
   ITFS_DEVICE int capacity() const {
     const int most = step_of(Buffer::kSteps);
     return most & -(most < round_ ? kBatchSteps : round_);
@@ -109,8 +110,8 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
   ITFS_DEVICE int count() const { return rows_ * steps(); }
   ITFS_DEVICE int pitch() const { return capacity() * kBlockVecs; }
 
-  // Spreads the vectors that two rows' lanes read at once over the banks. It keeps each within its 128
-  // bytes, or an asynchronous copy would fall apart into one for each lane.
+  // Spreads over the banks the vectors that two rows' lanes read at once. Each vector stays within its
+  // 128-byte line, or a warp's asynchronous copy would be split into one for each lane.
   static ITFS_DEVICE int swizzled(int row, int vec) {
     return vec ^ (row & 1) * (kPieceVecs == 1 ? 4 : 1) ^ (kPieceVecs == 4 ? vec >> 3 << 1 : 0);
   }

@@ -1,4 +1,4 @@
-// What all the warps of the tile kernel agree on: where things are, and which steps of K are theirs.
+// What all the warps of the tile kernel share: the layout of shared memory, and the block's steps of K.
 #pragma once
 #include "arch/hopper.h"
 #include "epilogue/gate.h"
@@ -57,7 +57,7 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
   // Where a tile's first row is among a stage's scales of x.
   ITFS_DEVICE int scale_skew(int first_row) const { return has_bulk_scales() ? first_row & 3 : 0; }
 
-  // Columns past the last must be zero before they can enter a block's scale.
+  // Columns past the last get a factor of zero, so that they can't affect the scale of their block of h.
   ITFS_DEVICE bool has_column_factors() const {
     return kIsUp && (p.mm.out_smooth.data || (kByteOperands && n() % kScaleBlock));
   }
@@ -94,8 +94,8 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
   }
   static ITFS_DEVICE bool is_up_row(int i) { return kEpilogue == kGated && i % kWidth >= kColumns; }
 
-  // The scale or bias of row i. Rows past the last get the last one's, as any other could be another expert's
-  // NaN.
+  // The index of row i's scale or bias. Rows past the last use the last one's, since reading further could
+  // give another expert's NaN.
   ITFS_DEVICE int index_in(const Scales& scales, const Tile& tile, int i) const {
     return weight_scale_index(scales, tile.group, lesser(column_of(tile, i), n() - 1), is_up_row(i));
   }

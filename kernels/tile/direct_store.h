@@ -1,5 +1,5 @@
-// Stores a warp's 16 rows of down's results straight from the registers, in the order in which wgmma leaves
-// them. combine() puts the columns back.
+// Stores a warp's 16 rows of down's results straight from the accumulators, in the order in which wgmma
+// leaves them. combine() restores the order of the columns.
 #pragma once
 #include "tile/block.h"
 

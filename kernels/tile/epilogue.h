@@ -1,10 +1,10 @@
-// The end of a tile: each consumer warp finishes its own 16 rows of a block and stores them.
+// The tile kernel's epilogue. Each consumer warp finishes its own 16 rows of a block and stores them.
 #pragma once
 #include "tile/block.h"
 
 namespace itfs {
 
-// Reading the table takes longer than the arithmetic, so it is read once for all the blocks.
+// Reading the scales and biases takes longer than applying them, so each is read once for all the blocks.
 template <int kBlocks, int kAccums>
 ITFS_DEVICE void scale_and_bias(const Slot& slot, int share, bool has_bias,
                                 float (&accums)[kBlocks][kAccums]) {
@@ -61,7 +61,8 @@ template <class Block> class TileEpilogue {
   // A piece is 16 rows of kPassBytes.
   ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
 
-  // Few models weigh an expert's input, so the slot has no room for up's row weights.
+  // Few models put the routing weight on an expert's input, so the slot has no room for up's row weights and
+  // they are read from global memory.
   ITFS_DEVICE void weigh_input(const Tile& tile, Accums& accums) const {
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
@@ -93,11 +94,12 @@ template <class Block> class TileEpilogue {
     for (int i = 0; i < kColumns / 2; ++i) values[i] *= factors[i / 4 * 8 + i % 2];
   }
 
-  // Finishes the accumulators, and scales each row's 128 columns to the range of the weights' dtype.
+  // Turns the accumulators into h, and scales each row's 128 columns to the range of the 8-bit operand.
   ITFS_DEVICE void requantize(const Slot& slot, int blocks, Accums& accums) {
     const Matmul& mm = block_.p.mm;
     const int lane = lane_index(), column = first_column(slot.tile);
-    // A gated consumer has half of those columns. Two mailboxes make one barrier enough.
+    // A gated consumer has only half of those columns, so it exchanges its maxima with the other consumer.
+    // Alternating between two mailboxes makes one barrier enough.
     constexpr bool kShares = kColumns < kScaleBlock;
     auto& mailbox = block_.control.largest[mailbox_ ^= 1];
     float largest[kBlocks][2] = {};
@@ -191,8 +193,8 @@ template <class Block> class TileEpilogue {
     }
   }
 
-  // Sends kCount pieces of a block. TMA takes whole pieces. Rows beside a group's end, or
-  // beside padding, go by plain stores.
+  // Stores kCount pieces of a block. TMA can only store whole pieces, so threads store those that hold a
+  // group's end or rows that are not to be written.
   template <int kCount>
   ITFS_DEVICE void store(const Slot& slot, int block, int pass, const u8* pieces) const {
     const Tile tile = slot.tile;
@@ -219,7 +221,7 @@ template <class Block> class TileEpilogue {
   ITFS_DEVICE void store_by_threads(const u8* buffer, Box box, u32 live_rows) const {
     constexpr int kVecs = kPassBytes / 16;
     const Matmul& mm = block_.p.mm;
-    // Hidden, or all that follows from the lane would be kept in registers through the mainloop.
+    // opaque() stops the compiler from keeping values derived from the lane in registers during the mainloop.
     const int lane = opaque(u32(thread_index())) % kLanes, byte = box.byte + lane % kVecs * 16;
     u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
     if (byte >= block_.n() * kElementBytes) live_rows = 0;

@@ -7,7 +7,7 @@
 
 namespace itfs {
 
-// Barriers are made one at a time, slowly, so every warp makes a few.
+// Initialising barriers from one warp is slow, so every warp initialises a few.
 template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int warp) {
   static_assert(kTileMaxStages <= kTileThreads / kLanes);
   TileControl& control = block.control;
@@ -48,11 +48,12 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   }
   if (block.cluster_size() > 1) arrive_in_cluster();
   kIsGemm ? sync_block() : sync_roles();
-  // A split tile meets the other blocks only at its end, and waits for them there.
+  // Blocks that divide K exchange data only at the tile's end, so they wait for the cluster there instead.
   if (block.pairing() != kAlone) wait_for_cluster();
 }
 
-// The producers hand most of their registers to the consumers. Copying scales takes some more.
+// The producers give most of their registers to the consumers. With 8-bit operands they keep a few more,
+// which they need to copy scales.
 constexpr int kProducerWarps = 4, kProducerRegisters = kByteOperands ? 56 : 40;
 constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
@@ -124,7 +125,7 @@ template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer&
   RowCounter counter;
   p.up.mm.gated ? run_matmul<kProduces, kGated, 128>(p.up, warp, counter)
                 : run_matmul<kProduces, kUngated, 128>(p.up, warp, counter);
-  // Down lays out shared memory afresh.
+  // Down has its own layout of shared memory, so every warp must have finished up first.
   fence_proxy_async();
   sync_roles();
   if (p.down_is_short) {

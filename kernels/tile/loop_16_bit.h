@@ -13,8 +13,8 @@ template <class Block> class Loop16Bit {
 
   ITFS_DEVICE void start_tile(const Slot&, const Tile&, const ConsumerSlice& slice, int) { slice_ = slice; }
 
-  // It waits for each step's wgmma, so that the stage is freed at once. That measured faster than queueing
-  // the next step, since the other warpgroup keeps the tensor core busy meanwhile.
+  // Each step waits for its own wgmma, so that the stage is freed at once. That measured faster than queueing
+  // the next step first, since the other warpgroup keeps the tensor core busy meanwhile.
   template <int kBlocks> ITFS_DEVICE void multiply(Accums& accums) {
     bool is_full = false;
     const auto step = [&](bool add) {

@@ -7,7 +7,7 @@ namespace itfs {
 
 template <class Block> class Loop8Bit {
   static constexpr int kWidth = Block::kOwnWidth, kAccums = kWidth / 2, kMostBlocks = Block::kOwnBlocks;
-  // The weights' scales in one step. Those of a GEMM hold for 128 rows.
+  // How many scales a consumer's weights have in one step. A GEMM has one for every 128 rows.
   static constexpr int kScales = kIsGemm && kWidth == kScaleBlock ? 1 : kWidth / kScaleRows;
   using Stages = ConsumerStages<Block>;
   using Accums = typename Block::Accums;
@@ -32,18 +32,18 @@ template <class Block> class Loop8Bit {
       multiply_int8_by_two_steps<kBlocks>(accums, doubles);
       multiply_steps<kBlocks, 1>(accums, steps - 2 * doubles);
     } else if constexpr (!kWidensWeights && kBlocks == kMostBlocks) {
-      // The first step is peeled off, so that it needs no zeros to add to.
+      // The first step is peeled off, so that the accumulators need not be zeroed.
       multiply_steps<kBlocks, 1>(accums, 1);
-      multiply_steps<kBlocks, kOperand == kInt8 ? 1 : 4>(accums, steps - 1);  // unrolled, int8 spills
+      multiply_steps<kBlocks, kOperand == kInt8 ? 1 : 4>(accums, steps - 1);  // int8 spills if unrolled
     } else {
       multiply_steps<kBlocks, 1>(accums, steps);
     }
   }
 
  private:
-  // The FP8 tensor core keeps only some 14 bits as it adds, so each step starts afresh, and is scaled
-  // and added in FP32. Meanwhile the other warpgroup has the tensor core, so all else that a step
-  // needs is done while its own multiplies run.
+  // The FP8 tensor core accumulates with only about 14 bits, so each step starts from zero, and is then
+  // scaled and added in FP32. The other warpgroup uses the tensor core during that promotion. All the step's
+  // other work is done while its own wgmma runs.
   template <int kBlocks, int kUnrolled> ITFS_DEVICE void multiply_steps(Accums& accums, int steps) {
     WgmmaAccum parts[kAccums];
     bool is_full = false;
@@ -73,8 +73,8 @@ template <class Block> class Loop8Bit {
     }
   }
 
-  // Integer accumulators lose nothing, and converting them takes longer than the other warpgroup's
-  // multiplies.
+  // Integer accumulators are exact, and converting them to float takes longer than the other warpgroup's
+  // wgmma. So where two steps share their scales, they are converted once for both.
   template <int kBlocks> ITFS_DEVICE void multiply_int8_by_two_steps(Accums& accums, int doubles) {
     int parts[kAccums];
 #pragma unroll 1
@@ -106,7 +106,7 @@ template <class Block> class Loop8Bit {
     }
   }
 
-  // Narrower tiles have the registers to start two multiplies at once: of two blocks, or of two steps.
+  // Narrower tiles have the registers for two groups of wgmma in flight: two blocks, or two steps.
   template <int kBlocks> ITFS_DEVICE void multiply_by_twos(Accums& accums) {
     WgmmaAccum parts[2][kAccums];
     bool is_full = false;

@@ -5,7 +5,7 @@
 #include "formats/format.h"
 #include "steps/params.h"
 
-// wgmma has no fnuz, and this mainloop no scales for each row.
+// wgmma can't multiply fnuz, and this mainloop can't apply the scales of a format with groups.
 #define ITFS_HAS_TILE (ITFS_HOPPER && ITFS_FORMAT != ITFS_FP8FNUZ && !ITFS_FORMAT_GROUPS)
 
 namespace itfs {
@@ -18,21 +18,21 @@ constexpr bool kWidensWeights = kOperand != kFormat.dtype;
 constexpr int kTileThreads = 384;  // a producer warpgroup, and two of consumers
 constexpr int kConsumerWarps = 8;
 constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
-// 8-bit products are summed apart and then scaled, which takes the registers of one block.
+// 8-bit products have their own accumulators until they are scaled, which takes the registers of one block.
 constexpr int kTileMaxBlocks = kByteOperands ? 2 : 3;
 constexpr int kTileStepBytes = 128;  // of K
 constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
 constexpr int kTileMaxStages = 10;
 constexpr int kTileSlots = 3;
 constexpr int kScaleRows = 64;    // of weights, that must share a block scale
-constexpr int kTableSteps = 128;  // whose scales of the weights fit in a slot
+constexpr int kTableSteps = 128;  // the most steps whose block scales fit in a slot
 constexpr int kWeightStepBytes = kTileStepBytes * kFormat.bits / bits_of(kOperand);
 
-// kDirect is the short down's: see direct_store.h. It takes this many columns at a time.
+// The epilogue kDirect, which the short down uses, stores this many columns at a time. See direct_store.h.
 constexpr int kDirectColumns = 32;
 enum EpilogueKind : int { kPlain, kDirect, kGated, kUngated };
 ITFS_SHARED_CODE bool is_up(EpilogueKind epilogue) { return epilogue >= kGated; }
-// What the two blocks of a cluster share, each loading half for both.
+// Which operand the two blocks of a cluster share. Each loads half of it, and multicasts that to both.
 enum Pairing : int { kAlone, kShareRows, kShareWeights };
 
 enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX };
@@ -40,22 +40,22 @@ enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX };
 struct TileParams {
   TensorMap maps[3];  // over [groups][rows][bytes]
   Matmul mm;
-  int* claimed;  // hands out a MoE layer's tiles; a GEMM's are dealt in turn
+  int* claimed;  // counts a MoE layer's claimed tiles; a GEMM's are assigned round-robin
   int blocks;    // of rows, in a full tile
   int stages;
   bool stores_whole;  // the store buffers hold a whole tile
   int split;          // blocks of a cluster that divide K; then a cluster has one tile
   int part_steps;     // of each of those blocks
   Pairing pairing;
-  int x_box_rows;              // of one copy: fewer than a block's when x has fewer
-  bool read_once;              // weights that no other tile shares are the first to leave L2
-  bool is_affine;              // a scale or a bias follows the accumulators
-  bool bulk_scales;            // x's scales come by TMA, and the weights' wait in the slot
-  bool only_tile;              // a GEMM so short that each cluster has just one tile
-  int row_tile_shift;          // of such a GEMM: 1 if it has two tiles in each column
-  int prefetch_steps;          // of the weights, sent to L2 before anything else is done
-  bool accumulates_two_steps;  // int8 whose scales hold for two steps, so that half the accumulators need no
-                               // conversion
+  int x_box_rows;      // of one copy: fewer than a block's when x has fewer
+  bool read_once;      // weights that no other tile shares are the first to leave L2
+  bool is_affine;      // the epilogue applies a scale or a bias
+  bool bulk_scales;    // x's scales come by TMA, and the weights' are in the slot's table
+  bool only_tile;      // a GEMM so short that each cluster has just one tile
+  int row_tile_shift;  // of such a GEMM: 1 if it has two tiles in each column
+  int prefetch_steps;  // of the weights, prefetched to L2 before anything else is done
+  // int8 whose scales hold for two steps, so that the accumulators are converted to float half as often.
+  bool accumulates_two_steps;
   UpProgress progress;
 };
 
@@ -69,8 +69,8 @@ struct TileLayerParams {
 
 // A tile has 2 * width rows of weights. wgmma is no faster below 64, so the narrowest has one consumer.
 ITFS_SHARED_CODE int consumers_of(int width) { return width < 64 ? 1 : 2; }
-// Consumers divide the weights, unless the registers allow each a block of rows and all the weights.
-// Those wider multiplies read less of shared memory. slice_of() has one more case.
+// The consumers divide the weights, unless the registers allow each to take one block of rows and all the
+// weights. That wider wgmma reads less shared memory. slice_of() divides the rows in one more case.
 ITFS_SHARED_CODE bool divides_rows(int width) { return width == 96; }
 ITFS_SHARED_CODE int column_shares(int width) { return divides_rows(width) ? 1 : consumers_of(width); }
 ITFS_SHARED_CODE int consumer_width(int width) { return 2 * width / column_shares(width); }
@@ -83,7 +83,7 @@ ITFS_SHARED_CODE int tile_columns(EpilogueKind epilogue, int width) {
 
 ITFS_SHARED_CODE int result_size(EpilogueKind epilogue) { return kByteOperands && is_up(epilogue) ? 1 : 2; }
 
-// Such a tile's results always fit in the store buffers.
+// A gated tile of 8-bit results is small enough that it always fits in the store buffers.
 ITFS_SHARED_CODE bool always_stores_whole(EpilogueKind epilogue) {
   return kByteOperands && epilogue == kGated;
 }
@@ -95,13 +95,13 @@ ITFS_SHARED_CODE int result_bytes(EpilogueKind epilogue, int width) {
 ITFS_SHARED_CODE int store_bytes(EpilogueKind epilogue, int width) {
   return result_bytes(epilogue, width) % 128 ? 64 : 128;
 }
-// Of one warp.
+// The size of one warp's store buffer.
 ITFS_SHARED_CODE int store_buffer_bytes(EpilogueKind epilogue, int width, int blocks, bool whole) {
   return 16 * (whole ? consumer_blocks(width, blocks) * result_bytes(epilogue, width)
                      : store_bytes(epilogue, width));
 }
 
-// The weight rows of one copy. A gated consumer has a copy of its own: 64 gate rows, then their 64 up rows.
+// The rows of weights in one TMA box. A gated consumer has its own box: 64 gate rows, then their 64 up rows.
 ITFS_SHARED_CODE int weight_box_rows(EpilogueKind epilogue, int width, Pairing pairing) {
   return epilogue == kGated || pairing == kShareWeights ? width : 2 * width;
 }
@@ -111,18 +111,18 @@ ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
 // Each consumer widens into one of two buffers while it multiplies the other.
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
 
-// TMA is slow with a box whose part of a row is no multiple of 32 bytes. So the last step of
-// such a K may start this much earlier, with zeros in one operand for what it repeats.
+// TMA is slow when the part of a box's row that lies in the tensor is not a multiple of 32 bytes. So the last
+// step of such a K may start this many bytes early, with the repeated bytes zeroed in one operand.
 ITFS_SHARED_CODE int overlap_bytes(int k_bytes) { return k_bytes > kTileStepBytes ? k_bytes & 16 : 0; }
 
-// A short down keeps all of K of a tile's weights in shared memory, while blocks of rows pass by.
+// The short down keeps all of K of a tile's weights in shared memory, and streams blocks of rows past them.
 constexpr int kShortSteps = 2, kShortWidth = 128, kShortBlocks = 6;
 constexpr int kShortWeightStages = 2, kShortRowStages = 5;
 constexpr int kShortWeightBytes = kShortSteps * 2 * kShortWidth * kTileStepBytes,
               kShortRowBytes = kShortSteps * kTileBlockBytes;
 constexpr int kShortBytes = kShortWeightStages * kShortWeightBytes + kShortRowStages * kShortRowBytes;
 
-// What one warp sends to the block that sums a split tile, and the room for all that a block gets.
+// With a split K: the bytes that a warp sends to the block that sums its rows, and all that a block gets.
 ITFS_SHARED_CODE int partial_bytes(int width, int blocks) {
   return consumer_blocks(width, blocks) * 16 * consumer_width(width) * 4;
 }

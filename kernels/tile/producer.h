@@ -1,5 +1,5 @@
-// Fills the tile kernel's stages: one warp drives TMA, and two warps copy what it can't.
-// Every instruction here delays a consumer that shares its scheduler.
+// The tile kernel's producers, which fill its stages. One warp issues TMA loads, and two copy what TMA can't.
+// Every instruction here delays a consumer that runs on the same warp scheduler.
 #pragma once
 #include "tile/scheduler.h"
 
@@ -19,8 +19,8 @@ template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile
   return {step * kWeightStepBytes, block.column_of(tile, i), tile.group};
 }
 
-// Memory would otherwise idle while the previous kernel ends. Until the routing is known, a MoE layer
-// guesses that every expert has a tile.
+// Prefetches the first steps of weights to L2, because memory would otherwise be idle while the previous
+// kernel ends. The routing is not known yet, so a MoE layer guesses that every expert has a tile.
 template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   const int first = block.first_step(), end = lesser(first + block.p.prefetch_steps, block.end_step());
   const int columns = ceil_div(block.n(), Block::kTileColumns);
@@ -35,8 +35,8 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   }
 }
 
-// A lone warp pays some forty cycles for each branch, so each case has a loop of its own.
-// kRowBoxes: the copies of x that this block makes in a step.
+// Each branch costs this single warp about forty cycles, so each case is compiled as a separate loop.
+// kRowBoxes is how many boxes of x this block loads in a step.
 template <Pairing kPairing, int kRowBoxes, class Block>
 ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks, Ring& stages) {
   constexpr int kBoxRows = weight_box_rows(Block::kEpilogue, Block::kWidth, kPairing), kClaimAhead = 4;
@@ -48,7 +48,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const int skew = block.scale_skew(tile.first_row);
   const int scale_bytes =
       block.has_bulk_scales() && tile.rows ? round_up(u32(skew + tile.rows), 4) * sizeof(float) : 0;
-  // TMA is slow to fill a box that lies past the weights with zeros.
+  // A box that lies wholly past the weights is skipped, because TMA is slow to fill it with zeros.
   const bool skips_box = Block::kEpilogue == kGated && !block.has_two_shares(tile);
   const int bytes =
       (Block::kWeightBytes >> skips_box) + row_blocks * p.x_box_rows * kTileStepBytes + scale_bytes;
@@ -157,7 +157,7 @@ template <class Block> class RowGatherer {
   u32 sources_[4 * kRuns];
 };
 
-// One thread's copies of a tile's scales, when they lie so that TMA can't take them.
+// One thread's share of copying a tile's scales, when their layout doesn't suit TMA.
 class ScaleCopier {
   static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kCopyThreads;
 
@@ -196,8 +196,8 @@ class ScaleCopier {
   int x_index_[kRows], w_index_;  // -1: nothing to copy
 };
 
-// kAreFloats: the weights' block scales are FP32, or there are none. Others must be converted, in a longer
-// loop.
+// kAreFloats is true if the weights' block scales are FP32, or there are none. Other dtypes must be
+// converted, which takes a longer loop.
 template <bool kAreFloats, class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
   TileControl& control = block.control;
   const int first = block.first_step(), end = block.end_step(), thread = u32(thread_index()) % kCopyThreads;

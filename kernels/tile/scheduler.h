@@ -1,5 +1,5 @@
-// The tile kernel's scheduler warp. It runs ahead of the others, so that none of them waits for a
-// load that depends on another.
+// The tile kernel's scheduler warp. It finds the tiles ahead of the other warps, so that they never wait for
+// a chain of dependent loads.
 #pragma once
 #include "numbers/tile_cursor.h"
 #include "steps/up_progress.h"
@@ -67,7 +67,8 @@ template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, con
     copy_float(&slot.block_scales[step - first][lane % 4], from + step * scales.column_stride);
 }
 
-// Asks for the scales and factors that a tile needs. Waiting for them would take as long as a short tile.
+// Starts copying the scales and factors that a tile needs. It doesn't wait for the asynchronous copies, which
+// would take as long as a short tile.
 template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile& tile, Slot& slot) {
   const Matmul& mm = block.p.mm;
   const int lane = lane_index(), n = block.n();
@@ -94,8 +95,8 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   }
 }
 
-// The warps that wait for this one's tiles thereby wait for the previous kernel. But an only tile is
-// placed at once, and each warp that reads memory waits for itself.
+// The scheduler waits for the previous kernel before it places a tile, so the other warps need not. The
+// exception is an only tile: that is placed at once, and each warp that reads memory does its own waiting.
 template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   const TileParams& p = block.p;
   TileControl& control = block.control;
@@ -108,7 +109,8 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
   let_next_kernel_start();
 
   Tile tile;
-  // Down waits for tiles of up, so only a block that runs may have one: all of them are claimed.
+  // Down waits for up's tiles, so a tile that was assigned to a block with no SM yet could deadlock it. Every
+  // tile, even a block's first, is therefore claimed from a counter.
   const auto claim = [&] { return lane == 0 ? add_global(p.claimed, 1) : 0; };
   if (!kIsGemm) {
     const int claimed = claim();
@@ -142,7 +144,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (block.has_only_tile()) wait_for_previous_kernel();
     fill_slot(block, tile, slot);
     arrive_after_copies(control.filled[ring.index]);
-    arrive(control.filled[ring.index]);  // for what it stored itself
+    arrive(control.filled[ring.index]);  // for the values that it wrote with plain stores
 
     if (!kIsGemm) {
       // Claimed late, so that the last tiles go to the blocks that are really free.

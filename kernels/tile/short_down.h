@@ -1,6 +1,6 @@
-// The tile kernel's down, for 8-bit weights whose K is so short that finishing the results takes longer
-// than multiplying. A tile's weights stay in shared memory while its blocks of rows pass by, and each
-// block is multiplied while the one before is finished.
+// The tile kernel's down, for 8-bit weights whose K is so short that the epilogue takes longer than the
+// multiplies. A tile's weights stay in shared memory while its blocks of rows stream past them, and each
+// block's wgmma overlaps the previous block's stores.
 #pragma once
 #include "arch/wgmma.h"
 #include "tile/direct_store.h"
@@ -9,7 +9,7 @@
 
 namespace itfs {
 
-// The stages of rows have the first barriers, and those of weights the next.
+// The stages of rows use the first kShortRowStages barriers, and the stages of weights use the next ones.
 template <int kStepCount> struct ShortBlock : TileBlock<kDirect, kShortWidth> {
   static constexpr int kSteps = kStepCount;
   static_assert(kSteps <= 2, "only the second step may overlap");
@@ -139,7 +139,8 @@ template <class Block> class ShortConsumer {
     if ((blocks - 1) * kTileBlockRows + first_row < tile.rows) store(blocks - 1);
   }
 
-  // Each thread clears the first vector of one row of the last step's weights, wherever the swizzle put it.
+  // The last step repeats 16 bytes of K, so each thread zeros them in one row of that step's weights. The
+  // swizzle has put them in vector row % 8.
   ITFS_DEVICE void clear_overlap() const {
     const u32 row = u32(thread_index()) % kWidth;
     reinterpret_cast<Vec16*>(block_.weights(weights_.index, share(), kSteps - 1) +
@@ -158,7 +159,7 @@ template <class Block> class ShortConsumer {
     release(control_.empty[kShortRowStages + weights_.index]);
   }
 
-  // Reads the scales first: shared memory answers slowly while wgmma runs.
+  // Starts one block's wgmma. The scales are read first, because shared memory is slow while wgmma runs.
   ITFS_DEVICE void start(int place, Parts& parts, RowScales& scales) const {
     const u32 x = first_rows_ + rows_.index * (kShortRowBytes / 16);
     const u32 w = first_weights_ + weights_.index * (kShortWeightBytes / 16);

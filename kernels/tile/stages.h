@@ -8,7 +8,8 @@ namespace itfs {
 template <class Block> class ConsumerStages {
  public:
   ITFS_DEVICE explicit ConsumerStages(const Block& block) : block_(block) {
-    // Paired blocks fill each other's stages, so one lane for each block tells it when a stage is free.
+    // Paired blocks write to each other's stages, so both must learn when a stage is free. Lanes 0 and 1 each
+    // signal one of them.
     const bool paired = block.pairing() != kAlone;
     releases_ = read_lane(lane_index() <= paired, lane_index());
     empty_ = address_in_block(paired ? lane_index() % 2 : cluster_rank(), block.control.empty);
@@ -21,8 +22,8 @@ template <class Block> class ConsumerStages {
   ITFS_DEVICE u32 address() const { return address_; }  // as operand_address() gives it
 
   ITFS_DEVICE void wait_full() const { wait(block_.control.full[ring_.index], ring_.phase); }
-  // cp.async writes through the generic proxy and wgmma reads through the async one, so gathered rows need a
-  // fence.
+  // Gathered rows need a fence, because cp.async writes them through the generic proxy and wgmma reads them
+  // through the async proxy.
   ITFS_DEVICE void fence_gathered_rows() const {
     if (block_.gathers()) fence_proxy_async();
   }
@@ -72,7 +73,7 @@ template <class Block> class ConsumerStages {
  private:
   const Block& block_;
   const int steps_ = block_.end_step() - block_.first_step();
-  // It passes through a shuffle, or the compiler would derive it afresh in every step.
+  // The shuffle stops the compiler from recomputing this in every step.
   const int lane_row_ = read_lane(lane_index() / 4, lane_index());
   const u32 first_address_ = operand_address(block_.stage(0));
   u32 address_ = first_address_;

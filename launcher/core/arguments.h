@@ -23,7 +23,7 @@ inline int check_elements(const char* name, const void* data, int dtype) {
   return 0;
 }
 
-// Scales alone are indexed in 32 bits, which keeps the mainloops short. 2^31 of them cover 256 GiB.
+// Scales are the only arrays that are indexed in 32 bits, which keeps the mainloops short.
 inline int check_span(const char* name, i64 last_index) {
   ITFS_REQUIRE(last_index < i64(1) << 31, "the elements of %s must lie within 8 GiB", name);
   return 0;
@@ -68,7 +68,7 @@ template <class Args> Routing routing_of(const Args& a, int global_experts) {
           1};
 }
 
-// Copies the caller's struct, which may be of another age. Fields that only a newer caller
+// Copies the caller's struct, which may come from an older or a newer header. Fields that only a newer caller
 // knows must be zero, which means "as before".
 template <class Args> int read_arguments(const Args* given, Args& args) {
   ITFS_REQUIRE(given, "args is NULL");

@@ -1,4 +1,4 @@
-// The three calls of an operation, over its checks and its back end.
+// An operation's three exported calls (run, describe a plan, list tactics), built on its checks and back end.
 #pragma once
 #include "core/arguments.h"
 #include "core/knobs.h"
@@ -46,7 +46,7 @@ inline int describe(const Args* given, int processors, itfs_plan* result) {
   return 0;
 }
 
-// The default, then each mainloop's default and all that differs from it in one knob.
+// Lists the default tactic, then each mainloop's default and every tactic that differs from it in one knob.
 inline int list_tactics(const Args* given, int processors, int64_t* tactics, int32_t* count) {
   Args args;
   ITFS_REQUIRE(tactics && count, "tactics and count must not be NULL");

@@ -13,7 +13,7 @@ struct Knob {
   int values[kMostKnobValues];
 };
 
-// A knob that a layer's two matmuls set apart. A GEMM uses down's place.
+// A knob that is set separately for a layer's two matmuls. A GEMM uses down's place.
 struct MatmulKnob {
   Knob up, down;
 
@@ -23,7 +23,8 @@ struct MatmulKnob {
 // Never defined, so that the compiler's error names the cause.
 void a_tactic_has_no_room_for_this_knob();
 
-// Gives out the places. A mainloop's knobs are the members of a constexpr struct that derives from this.
+// Assigns each knob its bits in a tactic. A mainloop's knobs are the members of a constexpr struct that
+// derives from this.
 struct KnobLayout {
   int end = kMainloopBits;
 
@@ -43,7 +44,8 @@ struct KnobLayout {
   constexpr Knob add_switch() { return add({0, 1}); }
 };
 
-// Answers a plan's questions from a tactic, and records the answers as a tactic that leaves nothing open.
+// Gives a plan each knob's value, from the caller's tactic or else the plan's own preference. It records the
+// values as a tactic that leaves no choice open.
 class Knobs {
  public:
   explicit Knobs(i64 tactic) : asked_(tactic) {}

@@ -16,7 +16,7 @@ struct Extent {
 inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int halves,
                   bool fetch_256) {
   constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
-  // The stride of an axis of one is never used, but must still look valid.
+  // The stride of an axis of length one is never used, but the driver still checks it.
   const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
   const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(halves), u64(tensor.groups)};
   const u64 strides[] = {stride, halves > 1 ? u64(tensor.half_stride) : stride,
@@ -27,13 +27,13 @@ inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_r
   return 0;
 }
 
-// One box brings some columns' gate rows, and then their up rows.
+// The weights as a tensor in which one box holds some columns' gate rows, and then their up rows.
 inline Extent weights_of(const Matmul& mm) {
   return {mm.w,          mm.k * i64(kFormat.bits) / 8, mm.n, mm.groups.count, mm.w_stride, mm.w_group_stride,
           mm.w_up_offset};
 }
 
-// Of a kernel that takes tensor maps.
+// The launch shape of a kernel whose parameters hold tensor maps.
 inline Shape mapped_shape(int blocks, int threads, int shared_bytes, int cluster = 1) {
   Shape shape = overlapping(blocks, 1, threads);
   shape.cluster = cluster, shape.shared_bytes = shared_bytes, shape.over_aligned = true;

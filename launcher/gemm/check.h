@@ -6,7 +6,7 @@ namespace itfs {
 
 inline i64 workspace_bytes(const itfs_gemm_args&) { return 0; }
 
-// All that a plan depends on.
+// Checks everything that a plan depends on.
 inline int check_sizes(const itfs_gemm_args& a) {
   ITFS_REQUIRE(u32(a.layout) < kLayoutCount, "layout %d is unknown", a.layout);
   ITFS_REQUIRE(a.m >= 0 && a.m <= 1 << 30, "m must be 0 to 2^30, got %d", a.m);

@@ -1,4 +1,4 @@
-// Plans and launches stream's bulk form.
+// Plans and launches the bulk mainloop.
 #pragma once
 #include "bulk/params.h"
 #include "mainloops/stream.h"
@@ -9,7 +9,7 @@
 
 namespace itfs {
 
-// Of an SM, less what the system takes for two blocks.
+// An SM's shared memory, less what the system reserves for two blocks.
 constexpr int kBulkSharedBytes = 226 * 1024;
 
 struct BulkPlan {
@@ -43,7 +43,7 @@ inline int stretch_scales(const Matmul& mm, int split_shift) {
   return item_columns(mm, split_shift) * mm.block_scales.row_stride;
 }
 
-// TMA copies whole, aligned 16 bytes.
+// TMA copies only aligned multiples of 16 bytes.
 inline bool can_copy_scales(const Matmul& mm, int split_shift) {
   if (!kFormat.has_groups) return true;
   return is_aligned(mm.block_scales.values.data) && is_aligned(mm.zero_points) &&
@@ -56,7 +56,7 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
   const int run_columns = lesser(run_items(plan) * item_columns(mm, plan.split_shift), mm.n);
   const Scales& scales = weight_scales(mm);
   BulkLayout layout = {};
-  // Two rows that are read at once fall in different banks.
+  // The padding puts two rows that are read at once in different banks.
   layout.row_pitch = row_steps(mm) * kScaleBlock * 2 + (kFormat.bits < 16 ? 16 : 64);
   layout.scale_pitch = ((run_columns >> scales.row_shift) + 2) * scales.row_stride + 1;
   const auto take = [&](int& offset, int bytes) {
@@ -89,7 +89,7 @@ inline bool fit(BulkPlan& plan, const Matmul& mm, const Routing& routing, int by
   plan.stages = 1, plan.shared_bytes = bytes;
   plan.stages = lesser((bytes + kBulkStageBytes - layout_of(mm, routing, plan).bytes) / kBulkStageBytes,
                        kBulkMaxStages);
-  // The more stages there are, the more items' scales may be on their way.
+  // More stages also need more buffers of scales, so the first estimate may be too high.
   while (kFormat.has_groups && plan.stages >= least_stages && layout_of(mm, routing, plan).bytes > bytes)
     --plan.stages;
   return plan.stages >= least_stages && can_copy_scales(mm, plan.split_shift);
@@ -99,18 +99,20 @@ inline bool has_aligned_rows(const Matmul& mm, int bytes) {
   return (mm.w_stride | mm.w_up_offset) % bytes == 0;
 }
 
-// What a block has to do, counted in stages.
+// An estimate of one block's work, counted in stages.
 inline float bulk_cost(const Matmul& mm, const Routing& routing, const BulkPlan& plan, Load load,
                        int processors) {
   const bool by_token = plan.role == kDownByToken;
   const int split = 1 << plan.split_shift, blocks = processors * plan.blocks;
   const int items = (by_token ? 1 : load.groups) * ceil_div(mm.n, item_columns(mm, plan.split_shift));
-  // With more tokens, the number of segments is a matter of chance, and so is the rounding.
+  // With several tokens the number of segments depends on the routing, so the rounding is taken at its
+  // average of half an item.
   const float each =
       routing.tokens == 1 ? ceil_div(items, blocks) : greater(float(items) / blocks + 0.5f, 1.f);
   const int stages = plan.splits_slots ? ceil_div(load.groups, split) * slices_of(mm)
                                        : (by_token ? load.groups : 1) * ceil_div(slices_of(mm), split);
-  // Warps that keep ahead of memory hide the end of a long item. Longer stretches of a row read faster.
+  // A long item's epilogue is hidden if the consumers keep ahead of memory. A larger split reads longer
+  // stretches of each row, which is faster.
   const float ending = stages < 10 || kFormat.bits == 4 ? 0.5f : 0;
   const float cost =
       each * (stages + ending) *
@@ -145,7 +147,7 @@ inline void fit_rows(BulkPlan& plan, const Matmul& mm, const Routing& routing) {
 
 using BulkPlans = BulkPlan[2];  // up, then down
 
-// Gives each matmul a whole SM, and as many rows as fit. It gets none if this form can't take it.
+// Gives each matmul a whole SM, and as many rows as fit. A matmul that bulk can't take gets zero rows.
 inline void default_bulk(BulkPlans& plans, const Layer& layer, Load load, int processors) {
   const Routing& routing = layer.routing;
   for (int i = 0; i < 2; ++i) {
@@ -169,14 +171,15 @@ inline bool prefers_bulk(const BulkPlans& plans, const Layer& layer, Load load, 
   return bulk_rows(plans) >= lesser(2 * load.rows, layer.routing.tokens);
 }
 
-// Lets down fetch its weights beside up, if there is room. Down takes over half of an SM's memory, or the
-// GPU would put two of its blocks on some SMs and none on others.
+// Lets a block of down share each SM with one of up, and load its weights while up ends, if there is room.
+// Down takes more than half of the shared memory, or the GPU would put two of its blocks on some SMs and none
+// on others.
 inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
   constexpr int kUpBytes = 110 * 1024;
   BulkPlan up = plans[0], down = plans[1];
-  // Down asks for little at a time, so that up ends sooner.
+  // Down keeps few stages in flight, so that up ends sooner.
   up.lead = layer.routing.tokens == 1 ? 4 : 6, down.depth = 2;
-  // Up may give up rows for it, since few experts have more than these.
+  // Up's segments may shrink to this many rows to make room, since few experts have more.
   constexpr int kLeastRows = 4;
   while (!fit(up, layer.up, layer.routing, kUpBytes)) {
     if (--up.rows < greater(kLeastRows, 2 * load.rows)) return;
@@ -184,8 +187,8 @@ inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
   if (fit(down, layer.down, layer.routing, kBulkSharedBytes - kUpBytes)) plans[0] = up, plans[1] = down;
 }
 
-// Dequantising keeps eight warps busy for as long as memory takes, so any pause of theirs shows. A second
-// block on each SM fills those pauses, if half of the shared memory holds rows enough.
+// Dequantising takes eight warps as long as memory takes to deliver the weights, so any stall of theirs costs
+// time. A second block on each SM fills those stalls, if half of the shared memory holds enough rows.
 inline void choose_blocks(BulkPlan& plan, const Matmul& mm, const Routing& routing, Load load, int processors,
                           Knobs& knobs) {
   BulkPlan halved = plan;
@@ -204,8 +207,8 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
     plan.split_shift = knobs.choose(kStreamKnobs.bulk_split_shift[mm], plan.split_shift);
     if (kFormat.has_groups && plan.role == kDownByToken)
       plan.splits_slots = knobs.choose(kStreamKnobs.bulk_splits_slots, plan.splits_slots);
-    // A row that starts inside a 64-byte sector pair shares one between stages, and evicting it reads it
-    // twice.
+    // If rows are not aligned to 64 bytes, two stages share a pair of sectors, which would be read twice if
+    // it were evicted from L2 in between.
     const bool shares_sectors = kFormat.has_groups && !has_aligned_rows(mm, 64) && plan.split_shift < 2;
     const int cache =
         knobs.choose(kStreamKnobs.bulk_cache[mm], shares_sectors + 2 * has_aligned_rows(mm, 256));
@@ -214,7 +217,7 @@ inline int plan_bulk(BulkPlans& plans, const Layer& layer, Load load, int proces
                  "that split leaves too little shared memory");
   }
   if (plans[0].blocks + plans[1].blocks > 2) return 0;
-  // Sharing leaves fewer stages, so it pays only while the change of kernel is much of the time.
+  // Sharing leaves fewer stages, so it pays only when the gap between the kernels is much of the total time.
   const bool is_short = load.groups * layer.up.w_group_stride < processors * (i64(512) << 10);
   if (knobs.choose(kStreamKnobs.bulk_shares_processors, is_short)) share_processors(plans, layer, load);
   return 0;

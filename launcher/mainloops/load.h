@@ -12,7 +12,7 @@ struct Load {
   int rows;    // in each of those
 };
 
-// Of the weights.
+// The bytes in one row of the weights.
 inline int row_bytes(const Matmul& mm) { return mm.k * i64(kFormat.bits) / 8; }
 
 }  // namespace itfs

@@ -11,7 +11,7 @@ struct StreamKnobs : KnobLayout {
   MatmulKnob bulk_split_shift = add_for_each_matmul({0, 1, 2, 3});
   Knob bulk_shares_processors = add_switch();
   Knob sums_slots = add_switch();
-  Knob rows_for_one = add({8, 1});  // where there is only one
+  Knob rows_for_one = add({8, 1});  // for a matmul that has only one row
   MatmulKnob rows = add_for_each_matmul({8, 16, 24});
   Knob light = add_switch();
   MatmulKnob warp_columns = add_for_each_matmul({16, 32});
@@ -35,7 +35,8 @@ inline bool has_fine_scales(const Matmul& mm) {
   return !kFormat.has_groups && mm.block_scales.values.data && mm.block_scales.column_shift < kScaleShift;
 }
 
-// A group with more rows than this reads its weights again, so a MoE layer allows for uneven routing.
+// The rows that a block should take at a time. A group with more than that reads its weights again, so a MoE
+// layer leaves room for uneven routing.
 inline int preferred_rows(StreamRole role, const Routing& routing, Load load) {
   const int most = role == kGemm ? load.rows : lesser(load.rows + load.rows / 2 + 2, routing.tokens);
   return most <= 8 ? 8 : most <= 16 ? 16 : 24;
@@ -51,8 +52,8 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
   for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
     const i64 blocks = i64(load.groups) * ceil_div(mm.n, plan.warp_columns * kStreamWarps >> shift);
     const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift;
-    // Two blocks run on an SM at once. A last wave that is under half full wastes most of its time,
-    // which matters when it is the second, or is long.
+    // Two blocks run on an SM at once. A last wave that is under half full wastes most of its time, which
+    // matters when there are only two waves, or a few long ones.
     const i64 waves = ceil_div(blocks, 2 * processors);
     const bool ends_thin = waves > 1 && blocks - (waves - 1) * 2 * processors < processors;
     const bool wastes = ends_thin && (waves == 2 || (waves <= 4 && block_bytes >= 512 * 1024));

@@ -30,11 +30,12 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
                 store_bytes(plan.epilogue, plan.width), 16, 1, false);
 }
 
-// Scales that threads copy in every step take some 3% of the tensor cores' time.
+// Whether TMA can load the scales. The alternative, in which threads copy them in every step, costs about 3%
+// of the tensor cores' time.
 inline bool can_copy_scales_in_bulk(const TileParams& p, bool is_padded) {
   const Matmul& mm = p.mm;
   const Scales &x = mm.x.scales, &w = mm.block_scales;
-  // An affine tile needs the table's place.
+  // The slot's table of block scales shares its memory with the scales and biases of an affine epilogue.
   const bool fits_table = w.values.dtype == kFp32 && p.part_steps <= kTableSteps && !p.is_affine;
   return x.values.data && !mm.source_rows && x.row_stride == 1 && is_aligned(x.values.data) &&
          (x.column_stride | x.group_stride) % 4 == 0 && is_padded && (!w.values.data || fits_table);

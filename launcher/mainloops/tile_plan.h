@@ -33,7 +33,7 @@ inline EpilogueKind epilogue_of(const Matmul& mm) {
   if (mm.activation != kNoActivation) return mm.gated ? kGated : kUngated;
   return kPlain;
 }
-// Of a row, as wgmma takes it.
+// The bytes in one row of an operand, in the type that wgmma multiplies.
 inline i64 operand_bytes(const Matmul& mm) { return mm.k * i64(bits_of(kOperand)) / 8; }
 inline int steps_of(const Matmul& mm) { return ceil_div(operand_bytes(mm), kTileStepBytes); }
 
@@ -122,7 +122,8 @@ inline int choose_tile_shape(const Matmul& mm, bool is_gemm, Load load, int proc
     splits[i] = best_split(kWidths[i], cycles[i]);
     if (cycles[i] < cycles[best]) best = i;
   }
-  // While memory sets the pace, narrow tiles only shorten the last wave, unless their ends are most of them.
+  // While memory is the limit, narrow tiles cost nothing and shorten the last wave, unless K is so short that
+  // the epilogue takes most of a tile's time.
   if (widths == 2 && load.rows > 16 && load.rows <= 128 && steps_of(mm) > 4) best = 1;
   plan.width = widths > 1 ? knobs.choose(kTileKnobs.width, kWidths[best], widths) : kWidths[0];
   for (best = 0; kWidths[best] != plan.width;) ++best;
@@ -143,24 +144,25 @@ inline int row_tiles(const Matmul& mm, const TilePlan& plan) {
 }
 
 inline bool has_only_tile(const Matmul& mm, const TilePlan& plan, int processors) {
-  const int most_row_tiles = plan.pairing == kShareWeights ? 1 : 2;  // a pair's two halves are its two
+  const int most_row_tiles = plan.pairing == kShareWeights ? 1 : 2;  // a pair's tile has two halves already
   return mm.groups.layout == kBatched && mm.groups.count == 1 && row_tiles(mm, plan) <= most_row_tiles &&
          (plan.split > 1 || row_tiles(mm, plan) * column_tiles(mm, plan) * cluster_size(plan) <= processors);
 }
 
-// Two SMs share a port to L2, which can't feed both at full rate unless they share what it brings.
+// Two SMs share a port to L2, which can't feed both at full rate unless they multicast an operand.
 inline Pairing preferred_pairing(const Matmul& mm, Load load, int processors, const TilePlan& plan) {
   const int tile_rows = plan.blocks * kTileBlockRows;
   if (plan.split > 1 || load.rows <= greater(tile_rows, 128) || processors < 2) return kAlone;
-  // Over a long K, a fourth stage does as much, and the blocks need not keep in step.
+  // Over a long K a fourth stage helps as much as pairing, and the blocks need not wait for each other.
   if (load.rows > 1024 && steps_of(mm) > 32 && mm.groups.layout == kBatched) return kAlone;
   const bool pairs_fill =
       load.rows >= 8 * tile_rows || (mm.groups.layout != kOffsets && ceil_div(load.rows, tile_rows) % 2 == 0);
   return mm.groups.layout != kContiguous && pairs_fill ? kShareWeights : kShareRows;
 }
 
-// Weights that leave L2 first spare the activations, unless a flood of results evicts them unread.
-// Memory likes long reads, but they cost L2 time that many rows, or rows that straddle lines, can't spare.
+// Marking weights evict_first keeps the activations in L2, but a flood of results can then evict the weights
+// before they are read. 256-byte fetches suit memory, but cost L2 bandwidth, which is short when there are
+// many rows or the rows straddle cache lines.
 inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs& knobs, TilePlan& plan) {
   const i64 k_bytes = operand_bytes(mm), all_rows = i64(load.groups) * load.rows;
   const bool is_light = all_rows * (2 * mm.n + k_bytes) < 12 << 20;
@@ -175,7 +177,7 @@ inline void choose_cache_hints(const Matmul& mm, bool is_gemm, Load load, Knobs&
   plan.read_once = cache & 1, plan.fetch_256 = cache & 2;
 }
 
-// The short down takes scales of the weights from one table: by channel, or by block in FP32.
+// The short down reads the weights' scales from one table, so they must be by channel, or by block in FP32.
 inline bool can_be_short(const Matmul& mm) {
   const Array& by_block = mm.block_scales.values;
   return kByteOperands && !kWidensWeights && steps_of(mm) <= kShortSteps && mm.n % kDirectColumns == 0 &&
@@ -202,7 +204,7 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
 
   choose_cache_hints(mm, is_gemm, load, knobs, plan);
 
-  // Room to store a whole tile at once is worth a stage when ends of tiles are frequent.
+  // Buffers for a whole tile of results are worth giving up a stage for when epilogues are frequent.
   const bool ends_often = plan.pairing != kAlone && kByteOperands && plan.width == 128 &&
                           count_tiles(mm, load, plan.width, plan.blocks) > 3 * processors &&
                           (plan.pairing == kShareWeights || steps_of(mm) <= 16);
@@ -215,7 +217,7 @@ inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, 
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
   plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
-    // More than some 64 KB of weights on their way to each SM only lets some SMs starve the others.
+    // Having more than about 64 KB of weights in flight for each SM only lets some SMs starve the others.
     const int stages = plan.width > 64 ? 3 : plan.width > 32 ? 4 : 6;
     plan.stages = lesser(plan.stages, knobs.choose(kTileKnobs.stages[mm], stages));
     const bool is_long = steps_of(mm) >= 24 * plan.split;

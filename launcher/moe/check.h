@@ -99,7 +99,7 @@ inline int check_batched_sizes(const itfs_moe_args& a) {
   return 0;
 }
 
-// All that a plan depends on.
+// Checks everything that a plan depends on.
 inline int check_sizes(const itfs_moe_args& a) {
   constexpr int kMultiple = kFormat.size_multiple;
   ITFS_TRY(a.counts ? check_batched_sizes(a) : check_routed_sizes(a));

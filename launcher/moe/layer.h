@@ -5,7 +5,7 @@
 
 namespace itfs {
 
-// What uniform routing would give.
+// The experts in use, and the rows of each, that uniform routing would give.
 inline Load load_of(const Routing& routing) {
   float missed = 1, power = 1 - float(lesser(routing.topk, routing.id_count)) / routing.id_count;
   for (int tokens = routing.tokens; tokens && missed > 1e-6f;
@@ -17,13 +17,14 @@ inline Load load_of(const Routing& routing) {
   return {groups, int(greater((rows + groups / 2) / groups, i64(1)))};
 }
 
-// How the rows of a matrix pair up. w2's don't.
+// How w1's gate rows and up rows are arranged. For w2, every member is false.
 struct Halves {
   bool gated, interleaved;
   bool split;  // the gate and the up projection each have their own scales
 };
 
-// A dense array with a value for each block of n x k weights. A side of 0 means all.
+// Describes a dense array with one value for each block of an n x k matrix. If `block_rows` or
+// `block_columns` is 0, a block covers that whole axis.
 inline Scales scales_of(Array values, int n, int k, int block_rows, int block_columns, Halves halves) {
   const int columns = block_columns ? ceil_div(k, block_columns) : 1;
   Scales scales = {values, columns << halves.split};
@@ -59,7 +60,8 @@ struct Matrix {
   Array bias;
 };
 
-// Only FP16 scales are sure to keep uint4's weights within FP16's range.
+// The 16-bit type that a format with groups is multiplied in. Only FP16 scales are sure to keep uint4's
+// weights within FP16's range.
 inline Dtype group_operand(const itfs_moe_args& a) {
   const bool is_all_fp16 =
       a.output_dtype == kFp16 && a.fc1_scale_dtype == kFp16 && a.fc2_scale_dtype == kFp16;
@@ -125,7 +127,8 @@ inline Input input_of(const itfs_moe_args& a) {
   return x;
 }
 
-// Both matmuls on 16-bit rows, one for each pair. The many-row mainloops adjust them.
+// Both matmuls, set up with a 16-bit row of h and of results for each pair. The many-row mainloops adjust
+// them before they launch.
 struct Layer {
   Routing routing;
   Scratch scratch;

@@ -6,7 +6,7 @@
 
 namespace itfs {
 
-// Rows in sorted order, whose scales lie column by column.
+// Describes rows that are sorted by expert, with their scales stored as [blocks of k, rows].
 inline Input sorted_input(const u8* data, i64 stride, const float* scales, const Matmul& mm) {
   const int pitch = scale_pitch(mm.groups.rows);
   return {data,
@@ -16,8 +16,8 @@ inline Input sorted_input(const u8* data, i64 stride, const float* scales, const
           {{scales, kFp32}, ceil_div(mm.k, kScaleBlock) * pitch, 1, pitch, 0, kScaleShift}};
 }
 
-// The sorted rows lie at the end of `parts`. Down may start to write there while up still reads, but each
-// of its rows covers only rows of the input that are no later than itself.
+// The sorted rows are put at the end of `parts`. Down may start to write there while up still reads, but its
+// row r overwrites only input rows up to r, which up has finished by then.
 inline int launch_sort_rows(Gpu& gpu, PrepareParams& p, Matmul& up, const Scratch& s) {
   static Kernel kernel{"itfs_sort_rows"};
   p.x = up.x, p.k = up.k, p.out_stride = operand_bytes(up), p.out_scales = s.row_scales;
@@ -32,7 +32,8 @@ inline void lay_out_h(const itfs_moe_args& a, Layer& layer) {
   Matmul& up = layer.up;
   up.out_stride = inner_stride(a);
   if (kByteOperands) {
-    // Bytes leave half of h's room free: for padding, and for their scales behind the last row.
+    // 8-bit values fill only half of h's scratch. The rest holds padding, and the scales after the last row.
+    // The batched form keeps the scales in `row_scales` instead.
     up.out_dtype = kOperand, up.out_stride = padded(up.n, up.n / 2);
     up.out_scales = a.counts ? layer.scratch.row_scales
                              : reinterpret_cast<float*>(up.out + up.groups.rows * up.out_stride);

@@ -19,7 +19,7 @@ struct Scratch {
   i64 bytes;
 };
 
-// The stride of rows in scratch memory. Each starts a line, if that takes at most `room` more bytes.
+// The stride of rows in scratch memory: a whole number of cache lines, if that adds at most `room` bytes.
 inline int padded(int bytes, int room) {
   const int stride = round_up(bytes, kLineBytes);
   return stride - bytes <= room ? stride : bytes;

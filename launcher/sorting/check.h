@@ -4,7 +4,7 @@
 
 namespace itfs {
 
-// The entries of sorted_token_ids and sorted_weights.
+// The length of sorted_token_ids and of sorted_weights.
 inline int sorted_length(const itfs_sorting_args& a) {
   return a.tokens * a.topk + a.experts * a.block_size - lesser(a.topk, a.experts);
 }

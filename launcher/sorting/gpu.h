@@ -18,7 +18,7 @@ inline int run(const itfs_sorting_args& a) {
                            static_cast<int*>(a.sorted_expert_ids),
                            static_cast<int*>(a.num_valid_ids),
                            a.num_valid_count};
-  // One warp of each block places pairs, so its share is kept short; all its threads write padding.
+  // Only one warp of a block places pairs, so each block gets few of them. All its threads write padding.
   const int wanted = greater(pairs / (4 * kLanes), length / (8 * kSortingThreads)) + 1;
   return gpu.launch(sorting_kernel, overlapping(lesser(wanted, gpu.processors()), 1, kSortingThreads), &p,
                     sizeof p);
