@@ -42,6 +42,12 @@ class Target:
     def put(self, value: Any) -> Any:
         return guarded(value) if self.is_emulated else put(value, self.device)
 
+    def as_multiplied(self, case: dict[str, Any]) -> dict[str, Any]:
+        """A bf16 case as the target reads it. A GPU rounds a scaled uint4 weight to bf16, as its owner does."""
+        if self == Target("cpu") or getattr(case["w1"], "format", None) != "uint4":
+            return case
+        return case | {name: case[name].dequantize(torch.bfloat16) for name in ("w1", "w2")}
+
     def refusal(self, problem: Problem) -> str | None:
         """Why the forced mainloop doesn't serve a problem. Only a reason in refusals.py can be given."""
         problem.plan()  # a call that no mainloop serves is a failure, not a skip

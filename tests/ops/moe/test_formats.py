@@ -168,11 +168,8 @@ def test_outliers_leave_the_ordinary_columns_right(target, mode, tokens):
     w2[:, 300] *= 1000  # a column of the result
     for name, w in (("w1", w1), ("w2", w2)):
         case[name] = Weights.quantize(w.bfloat16(), mode.weights, mode.scales, mode.zero_point)
-    got, want, ordinary = (
-        itfs.asm_moe(**target.put(case)).cpu(),
-        reference.moe(**case),
-        torch.arange(512) != 300,
-    )
+    got, ordinary = itfs.asm_moe(**target.put(case)).cpu(), torch.arange(512) != 300
+    want = reference.moe(**target.as_multiplied(case))
     assert_close(got[:, ordinary], want[:, ordinary], reference.BOUND_16_BIT)
 
 
