@@ -212,6 +212,11 @@ def test_batch_invariant_pins_the_mainloop(arch, mode):
         plan(problems[0], arch, Mainloop.STREAM)
 
 
+def test_more_group_scales_than_a_gpu_can_index_are_refused():
+    with pytest.raises(ValueError, match=r"fc1_scale must have under 2\^31"):
+        plan(moe("nvfp4", 1, experts=1024, hidden=8192, inter=4096), "sm_90a")
+
+
 def test_narrow_experts_take_the_short_down_for_large_batches():
     def is_short(mode, tokens, inter):
         return "short" in plan(moe(mode, tokens, inter=inter), "sm_90a").description

@@ -168,12 +168,13 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     }
   }
 
+  // By token, the lanes past the last slot have no group.
   ITFS_DEVICE void fetch_global_scales() {
     const Scales& scales = mm_.channel_scales;
 #pragma unroll
     for (int i = 0; scales.values.data && i < 2; ++i)
       global_scales_[i] = static_cast<const float*>(
-          scales.values.data)[weight_scale_index(scales, segment_.group, 0, i && gated())];
+          scales.values.data)[weight_scale_index(scales, greater(segment_.group, 0), 0, i && gated())];
   }
 
   template <Dtype kOperand> ITFS_DEVICE void multiply_groups(float (&accums)[4]) {

@@ -84,11 +84,9 @@ ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smo
   if (x.dtype == operand && !x.smooth.data) return in_weight_order(raw.vec);
   float values[8];
   const float scale = decode_vec(x, raw, smooth_index, values);
-  Vec16 vec;
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    vec.words[i] = pack_intermediate(operand, values[2 * i] * scale, values[2 * i + 1] * scale);
-  return in_weight_order(vec);
+  for (float& value : values) value *= scale;
+  return in_weight_order(pack_operand(operand, values));
 }
 
 // Converts a fetched vector to kWide, in the weights' order. All lanes of a warp must call it together. A
@@ -106,7 +104,7 @@ ITFS_DEVICE ScaledVec widen_vec(const Input& x, const ScaledVec& raw, int smooth
   if constexpr (kWidens) {
     scale *= fit_to_fp16(values, largest_in_block(values));
   }
-  return {in_weight_order(pack_vec(kWide, values)), scale};
+  return {in_weight_order(kWidens ? pack_vec(kWide, values) : pack_operand(kWide, values)), scale};
 }
 
 }  // namespace itfs

@@ -135,6 +135,14 @@ ITFS_DEVICE u32 pack_intermediate(Dtype dtype, float low, float high) {
   return pack_pair<kFp16>(fitted(low), fitted(high));
 }
 
+// Likewise for eight values that are to be multiplied, such as a smoothed input.
+ITFS_DEVICE Vec16 pack_operand(Dtype dtype, const float (&values)[8]) {
+  Vec16 vec;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) vec.words[i] = pack_intermediate(dtype, values[2 * i], values[2 * i + 1]);
+  return vec;
+}
+
 ITFS_DEVICE Vec16 pack_vec(Dtype dtype, const float (&values)[8]) {
   Vec16 vec;
 #pragma unroll

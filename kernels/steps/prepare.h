@@ -37,7 +37,7 @@ ITFS_DEVICE ScaledVec to_operand(const PrepareParams& p, const Input& x, const S
   float values[8];
   const float scale = decode_vec(x, raw, smooth_index, values);
   return kFormat.has_narrow_input ? quantize_vec(x, values, scale, p.long_blocks)
-                                  : ScaledVec{pack_vec(kFormat.dtype, values)};
+                                  : ScaledVec{pack_operand(kFormat.dtype, values)};
 }
 
 ITFS_DEVICE u8* out_row(const PrepareParams& p, int row) { return p.out + row * i64(p.out_stride); }

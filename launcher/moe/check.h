@@ -27,6 +27,13 @@ inline int check_scales(const char* name, const void* scales, int dtype, int row
   return 0;
 }
 
+inline int check_group_count(const char* name, i64 weights, int block_rows, int block_columns) {
+  ITFS_REQUIRE(
+      kIsCpu || !has_group_scales(block_rows, block_columns) || weights / block_columns < i64(1) << 31,
+      "%s must have under 2^31 elements on a GPU: divide the experts between calls", name);
+  return 0;
+}
+
 inline int check_strides(const char* name, i64 row_bytes, i64 expert_bytes, int k) {
   const int dense = k * kFormat.bits / 8;
   ITFS_REQUIRE(!row_bytes || (row_bytes % 16 == 0 && row_bytes >= dense && row_bytes < i64(1) << 31),
@@ -42,6 +49,10 @@ inline int check_weights(const itfs_moe_args& a) {
       check_scales("fc1", a.fc1_scale, a.fc1_scale_dtype, a.fc1_block_rows, a.fc1_block_columns, a.hidden));
   ITFS_TRY(
       check_scales("fc2", a.fc2_scale, a.fc2_scale_dtype, a.fc2_block_rows, a.fc2_block_columns, a.inter));
+  const i64 weights = i64(a.experts) * a.hidden * a.inter;
+  ITFS_TRY(
+      check_group_count("fc1_scale", a.gated ? 2 * weights : weights, a.fc1_block_rows, a.fc1_block_columns));
+  ITFS_TRY(check_group_count("fc2_scale", weights, a.fc2_block_rows, a.fc2_block_columns));
   ITFS_TRY(check_strides("w1", a.w1_row_bytes, a.w1_expert_bytes, a.hidden));
   ITFS_TRY(check_strides("w2", a.w2_row_bytes, a.w2_expert_bytes, a.inter));
   ITFS_REQUIRE(kFormat.zero_points || !(a.fc1_zero_point || a.fc2_zero_point),

@@ -147,6 +147,15 @@ def test_h_past_the_range_of_fp16_gives_the_right_result_or_none_that_is_finite(
 
 
 @pytest.mark.portable
+def test_a_smoothed_input_past_the_range_of_fp16_gives_the_right_result_or_none_that_is_finite(target):
+    case = edited_case("fp16", SMALL, x=1000, w1=1e-3, w2=1e-3, gated=True)
+    case["fc1_smooth_scale"] = torch.full((SMALL["experts"], SMALL["hidden"]), 60.0)
+    got = itfs.asm_moe(**target.put(case)).cpu()
+    finite = got.isfinite().all(dim=1)
+    assert ((got - (want := reference.moe(**case))).norm(dim=1) < 0.02 * want.norm(dim=1))[finite].all()
+
+
+@pytest.mark.portable
 @few_modes
 def test_large_channels_at_small_sizes(target, mode):
     check_large_output(target, mode, SMALL, RATIOS[-1:])
