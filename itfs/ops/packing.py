@@ -14,6 +14,7 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 is the sign
 _FP8 = torch.float8_e4m3fn
 _LARGEST_FP8 = torch.finfo(_FP8).max
 _E8M0_BIAS = 127
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
 
 def pack_nibbles(nibbles: Tensor) -> Tensor:
@@ -25,6 +26,11 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
 def unpack_nibbles(packed: Tensor) -> Tensor:
     pairs = packed.contiguous().view(torch.uint8)
     return torch.stack((pairs & 0xF, pairs >> 4), dim=-1).flatten(-2)
+
+
+def unpack_awq(words: Tensor) -> Tensor:
+    """AWQ's [..., K, N / 8] words as nibbles [..., N, K]."""
+    return unpack_nibbles(words).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT
 
 
 def to_e2m1(values: Tensor) -> Tensor:

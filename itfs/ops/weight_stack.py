@@ -13,7 +13,6 @@ from itfs.runtime import tracing
 _NAMES = Parts(*Parts._fields)
 _CHUNK_ELEMENTS = 2**24  # bounds the float32 temporaries, whatever the number of experts
 _WORDS = (torch.int32, torch.uint32)
-AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight outputs
 
 
 class Weights:
@@ -200,14 +199,10 @@ class Weights:
         _check_int4_checkpoint(qweight, scales, qzeros, "K", "N / 8")
         experts, inputs, outputs = len(qweight), qweight.shape[1], 8 * qweight.shape[2]
         _checked_group(scales, qzeros, experts, inputs, outputs)
-
-        def in_order(words: Tensor) -> Tensor:
-            return packing.unpack_nibbles(words).unflatten(-1, (-1, 8))[..., AWQ_NIBBLES].flatten(-2)
-
         values = qweight.new_empty(experts, outputs, inputs // 8, dtype=torch.int32)
         for matrix, words in zip(values, qweight, strict=True):
-            matrix.copy_(packing.pack_nibbles(in_order(words).T).view(torch.int32))
-        return _uint4(values, scales, in_order(qzeros))
+            matrix.copy_(packing.pack_nibbles(packing.unpack_awq(words)).view(torch.int32))
+        return _uint4(values, scales, packing.unpack_awq(qzeros).mT)
 
     def _storage(self) -> Storage:
         return storage_of(_NAMES, self._parts, self._hints)

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from itfs.integrations.sglang.layouts import PROJECTIONS, Layout
 from itfs.ops.checks import FLOATS
-from itfs.ops.packing import pack_nibbles, unpack_nibbles
-from itfs.ops.weight_stack import AWQ_NIBBLES
+from itfs.ops.packing import pack_nibbles, unpack_awq, unpack_nibbles
 
 _FP8 = torch.float8_e4m3fn
 _WHOLE = 0  # a block's side that spans the matrix
@@ -92,7 +91,7 @@ def gptq(layer: Any, config: dict[str, Any]) -> Scheme:
 def awq(layer: Any, config: dict[str, Any]) -> Scheme:
     if not config["zero_point"] or config.get("version", "gemm").lower() != "gemm":
         raise ValueError('it reads AWQ only with zero points, in the version "gemm"')
-    zeros = Part("qzeros", torch.uint8, _awq_nibbles)
+    zeros = Part("qzeros", torch.uint8, unpack_awq)
     return _int4(layer, config, _awq_words, zeros, [])
 
 
@@ -169,12 +168,8 @@ def _signed_bytes(packed: Tensor) -> Tensor:
     return (packed.contiguous().view(torch.uint8) ^ 0x80).view(torch.int8)  # stored with an offset of 128
 
 
-def _awq_nibbles(packed: Tensor) -> Tensor:
-    return unpack_nibbles(packed).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1).T
-
-
 def _awq_words(packed: Tensor) -> Tensor:
-    return pack_nibbles(_awq_nibbles(packed)).view(torch.int32)
+    return pack_nibbles(unpack_awq(packed)).view(torch.int32)
 
 
 def _repeated(part: Part, repeats: int, axis: int, length: int) -> Part:

@@ -6,14 +6,11 @@ map, routed_scale and weight_on_input play no part here.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from itfs.limits import MAX_TOKENS
 from itfs.ops import checks
-from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.launch import Tensors, launch
-from itfs.ops.moe.layer import MoE, check_x_scale, in_layer_terms, no_tokens
+from itfs.ops.moe.layer import MoE, check_x_scale, in_layer_terms
 
 _PER_CALL = ("hidden_states", "counts", "output", "workspace", "a8_scale")
 _ROUTING = ("expert_mask", "expert_map", "routed_scale", "weight_on_input")
@@ -47,18 +44,6 @@ def batched_moe(
         return launch(tensors, (layer._key, expected_rows, type(expected_rows)), named, "MoE")
     except (TypeError, ValueError) as error:
         raise in_layer_terms(error) from None
-
-
-def batched_workspace_size(layer: MoE, rows: int) -> int:
-    """The bytes of workspace for `rows` rows an expert, or fewer."""
-    arguments = _experts(layer)
-    x, experts = no_tokens(arguments)["hidden_states"], len(arguments["w1"])
-    checks.size("rows", rows, 0, MAX_TOKENS // experts)
-    arguments |= {
-        "hidden_states": x.expand(experts, -1, -1),
-        "counts": x.new_empty(experts, dtype=torch.int32),
-    }
-    return moe_problem(arguments).resized(tokens=rows).plan().workspace_bytes
 
 
 def _experts(layer: MoE) -> dict[str, Any]:

@@ -204,13 +204,13 @@ def in_layer_terms(error: Exception) -> Exception:
 def _empty_problem(flat: dict[str, Any]) -> Problem:
     """A call with no tokens, which checks all that the layer holds."""
     try:
-        return moe_problem(flat | no_tokens(flat))
+        return moe_problem(flat | _no_tokens(flat))
     except (TypeError, ValueError) as error:
         error.args = (str(error).replace("w1 and hidden_states", "w1").replace("hidden_states", "w1"),)
         raise
 
 
-def no_tokens(flat: dict[str, Any]) -> dict[str, Tensor]:
+def _no_tokens(flat: dict[str, Any]) -> dict[str, Tensor]:
     checks.is_tensor("w1", w1 := flat["w1"])
     hidden = stack_of(flat, 1)[0].shape[2]
     dtypes = (getattr(flat.get(name), "dtype", None) for name in ("w1", "w1_bias", "w2_bias"))

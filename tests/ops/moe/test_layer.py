@@ -8,7 +8,8 @@ import torch
 
 import itfs
 from itfs import Gate, MoE, Weights, reference
-from itfs.ops.moe.batched import batched_moe, batched_workspace_size
+from itfs.ops.moe.batched import batched_moe
+from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.launch import run_moe
 from itfs.reference import cases
 from itfs.reference.cases import moe_case
@@ -297,7 +298,7 @@ def test_the_batched_form_uses_and_writes_only_the_live_rows(target, mode, rows,
         x_scale=layouts.column_major(case["a8_scale"]) if "a8_scale" in case else None,
         expected_rows=max(counts),
         output=output,
-        workspace=layouts.dirty([batched_workspace_size(layer, rows)], torch.uint8, target.device),
+        workspace=layouts.dirty([moe_problem(case).plan().workspace_bytes], torch.uint8, target.device),
     )
     assert_exact(output, want, case, FLOAT32_NOISE)
     assert layouts.padding_is_intact(output)
