@@ -43,7 +43,7 @@ class Target:
         return guarded(value) if self.is_emulated else put(value, self.device)
 
     def as_multiplied(self, case: dict[str, Any]) -> dict[str, Any]:
-        """A bf16 case as the target reads it. A GPU rounds a scaled uint4 weight to bf16, as its owner does."""
+        """A bf16 case as the target reads it. A GPU rounds a scaled uint4 weight to bf16."""
         if self == Target("cpu") or getattr(case["w1"], "format", None) != "uint4":
             return case
         return case | {name: case[name].dequantize(torch.bfloat16) for name in ("w1", "w2")}
