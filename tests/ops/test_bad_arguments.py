@@ -215,13 +215,6 @@ def test_an_output_on_other_rows_of_the_input_is_refused(device, names, rows, co
     assert_refused(itfs.asm_moe, case, "output", [buffer])
 
 
-def test_m_indices_that_start_a_group_inside_a_tile_are_refused_on_the_cpu():
-    case = gemm_case("contiguous", m=20, groups=2)
-    case["out"] = itfs.fp8_grouped_gemm(**case).fill_(1)
-    case["m_indices"][100:128] = 1
-    assert_refused(itfs.fp8_grouped_gemm, case, "m_indices", [case["out"]])
-
-
 def test_tensors_without_memory_are_refused():
     with pytest.raises(ValueError, match="hidden_states must have memory"):
         itfs.asm_moe(**put(moe_case(), "meta"))

@@ -38,6 +38,12 @@ def test_every_live_row_is_exact_and_no_other_is_written(target, alignment):
     assert_exact(result_of(target.put(case), want), want, case)
 
 
+@pytest.mark.portable
+def test_a_group_may_start_at_any_row(target):
+    case, want = aligned_case(1, (5, 0, 33, 1, 100), n=72, k=144)
+    assert_exact(result_of(target.put(case), want), want, case)
+
+
 @every_alignment
 def test_every_tactic_over_many_tiles(device, alignment):
     case, want = aligned_case(alignment, (5, 300, 0, 64, 31, 129, 1, 1, 1, 700, 96), n=520, k=1040)
