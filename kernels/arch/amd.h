@@ -1,5 +1,5 @@
 // AMD's intrinsics, for gfx942 and gfx950. There is no inline assembly, so the compiler knows every
-// hazard and inserts every wait.
+// hazard, and inserts every wait but that for copy_to_shared().
 #pragma once
 #include "arch/target.h"
 
@@ -76,7 +76,18 @@ ITFS_DEVICE void copy_16_bytes(void* to, const void* from, bool live) {
 ITFS_DEVICE void copy_float(float* to, const float* from) { *to = *from; }
 ITFS_DEVICE void wait_for_copies() {}
 
-// Copies 16 bytes for each lane that is `live`, to adjacent places from `to` on. Only gfx950 can.
+// The same address, in a kernel with no static shared memory. A constant one would lose its `__restrict__`.
+ITFS_DEVICE u8* unknown_to_compiler(u8* shared) { return shared + __builtin_amdgcn_groupstaticsize(); }
+
+ITFS_DEVICE u32 shared_origin(const u8*) { return 0; }
+ITFS_DEVICE u8* shared_pointer(u8* start, u32 address) { return start + address; }
+
+ITFS_DEVICE const u8* offset_by(const void* base, u32 count, u32 stride) {
+  return static_cast<const u8*>(base) + u64(count) * stride;
+}
+
+// Copies 16 bytes for each lane that is `live`, to adjacent places from the first lane's `to` on. Only gfx950
+// can.
 template <int kFetchBytes> ITFS_DEVICE void copy_to_shared(void* to, const void* from, bool live) {
 #ifndef __gfx942__
   if (!live) return;

@@ -62,6 +62,14 @@ template <int kWords> ITFS_DEVICE void load_streaming(u32* words, const u8* from
 
 ITFS_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+ITFS_DEVICE u8* unknown_to_compiler(u8* shared) { return shared; }
+
+// The address of a block's dynamic shared memory, and the way back from an address within it.
+ITFS_DEVICE u32 shared_origin(const u8* start) { return shared_address(start); }
+ITFS_DEVICE u8* shared_pointer(u8*, u32 address) {
+  return static_cast<u8*>(__cvta_shared_to_generic(address));
+}
+
 // Copies to shared memory, which have landed after wait_for_copies(). One that is not `live` writes zeros.
 ITFS_DEVICE void copy_16_bytes(u32 to, const void* from, bool live) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -78,23 +86,30 @@ ITFS_DEVICE void copy_float(float* to, const float* from) {
 
 ITFS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Copies 16 bytes for each lane that is `live`, to adjacent places from `to` on. L2 fetches kFetchBytes at a
-// time.
+// base + count * stride. Left to itself, the compiler may multiply 64 bits by 64.
+ITFS_DEVICE const u8* offset_by(const void* base, u32 count, u32 stride) {
+  const u8* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(count), "r"(stride), "l"(base));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// Like copy_16_bytes(), but one that is not `live` writes nothing. L2 fetches kFetchBytes at a time.
 template <int kFetchBytes> ITFS_DEVICE void copy_to_shared(void* to, const void* from, bool live) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::%3B [%0], [%1], 16;}" ::"r"(
-          shared_address(to) + threadIdx.x % 32 * 16),
+          shared_address(to)),
       "l"(from), "r"(int(live)), "n"(kFetchBytes));
 }
 
 ITFS_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;"); }
 
-// Waits for this thread's groups of copies, but for the last `pending`, which is at most 3.
+// Waits for this thread's groups of copies, but for the last `pending`, which is at most 2.
 ITFS_DEVICE void wait_for_copy_groups(int pending) {
-  asm volatile("cp.async.wait_group 3;" ::: "memory");
-  if (pending < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending == 2) return;
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.

@@ -52,7 +52,16 @@ template <Dtype kOperand> ITFS_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
 
 template <Dtype kOperand> ITFS_DEVICE Vec16 multiplied(Vec16 vec, u32 factors) {
 #pragma unroll
-  for (u32& word : vec.words) word = fma_pair<kOperand>(word, factors, 0x8000 * kBothHalves);
+  for (u32& word : vec.words) {
+    if constexpr (kNativeFp8 == kFp8fnuz && kFormat.dtype != kUint4) {
+      // gfx942 multiplies bf16 as floats, and has no instruction to round them. These products are exact.
+      const float factor = as_float(factors << 16);
+      word = pick_bytes<0x7632>(as_bits(as_float(word << 16) * factor),
+                                as_bits(as_float(word & 0xffff0000) * factor));
+    } else {
+      word = fma_pair<kOperand>(word, factors, 0x8000 * kBothHalves);
+    }
+  }
   return vec;
 }
 

@@ -40,15 +40,18 @@ template <Dtype kDtype> ITFS_DEVICE void widen_fp8(u32 word, u32* wide) {
   }
 }
 
-// An e4m3fn byte has half its value when it is read as fnuz. Only -0 and NaN must be encoded differently.
+// Read as fnuz, an e4m3fn byte has half its value. Only -0 and NaN need new bytes. The sixteen values meet
+// in one dot product, so it doesn't matter which of them is made the NaN.
 ITFS_DEVICE Vec16 halved_as_fnuz(const u32* words) {
   constexpr u32 kSigns = 0x80808080, kSizes = 0x7f7f7f7f, kOnes = 0x01010101;
   Vec16 vec;
+  u32 nans = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const u32 size = words[i] & kSizes, nan = (size + kOnes) & kSigns;
-    vec.words[i] = (size + (nan >> 7)) | (words[i] & (size + kSizes) & kSigns);
+    const u32 size = words[i] & kSizes;
+    vec.words[i] = words[i] & ((size + kSizes) | kSizes), nans |= size + kOnes;
   }
+  if (nans & kSigns) vec.words[0] = kSigns;
   return vec;
 }
 

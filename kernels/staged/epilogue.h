@@ -1,87 +1,98 @@
 // Finishes a tile straight from the accumulators, a strip at a time, so the stages can go on filling.
 #pragma once
 #include "epilogue/gate.h"
+#include "numbers/tile_cursor.h"
 #include "staged/mainloop.h"
 
 namespace itfs {
 
-// The channel scale and bias of a panel's rows, one row in each lane. They load while the tile is multiplied.
-struct PanelChannels {
-  u32 scale_bits = 0, bias_bits = 0;
-
-  ITFS_DEVICE void load(const Matmul& mm, int group, int first_column) {
-    const PanelRow row = panel_row(mm, cold_thread_index() % kPanelRows);
-    const int column = lesser(first_column + row.column, mm.n - 1);
-    const auto index = [&](const Scales& of) { return weight_scale_index(of, group, column, row.is_up); };
-    if (kIsGemm && mm.alpha) scale_bits = as_bits(*mm.alpha);
-    if (!kIsGemm && kFormat.has_scales && mm.channel_scales.values.data)
-      scale_bits = load_scale_bits(mm.channel_scales.values, index(mm.channel_scales));
-    if (!kIsGemm && mm.bias.values.data) bias_bits = load_bits(mm.bias.values, index(mm.bias));
-  }
-
-  ITFS_DEVICE float scale(const Matmul& mm) const {
-    if (kIsGemm) return mm.alpha ? as_float(scale_bits) : mm.host_alpha;
-    return kFormat.has_scales ? decode_scale_or_1(mm.channel_scales.values, scale_bits) : 1;
-  }
-};
-
 template <class Layout> class StagedEpilogue {
   using Loop = StagedLoop<Layout>;
   static constexpr Dtype kOperand = Layout::kOperand;
-  static constexpr int kPanels = Layout::kWarpPanels;
   // Up gives down its rows as operands, with a scale for each 128 columns.
   static constexpr bool kRequantizes = !kIsGemm && kScalesAccums;
   // A lane's results for one token lie side by side: both tiles' rows, or just the first's if gated.
   using Values = float[2][kLaneTokens * kAccumRows];
 
  public:
-  static ITFS_DEVICE int first_column(const Matmul& mm, const StagedTile& tile, int panel) {
-    return (tile.column * Layout::kPanels + panel) * panel_columns(mm);
-  }
+  ITFS_DEVICE StagedEpilogue(const Matmul& mm, typename Layout::Head& shared, const StagedTile& queued)
+      : mm_(mm), shared_(shared), queued_(queued) {}
 
-  ITFS_DEVICE StagedEpilogue(const Matmul& mm, const typename Layout::Stage& stage, int warp,
-                             const PanelChannels (&channels)[kPanels])
-      : mm_(mm), stage_(stage), tile_(stage.tail->tile), warp_(warp) {
-    const float factor = kDequantizedFactor<kOperand> * (Layout::kHalvesWeights ? 2 : 1) *
-                         (kOperand == kFp8fnuz && mm.x.dtype == kFp8 ? 2 : 1);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const float scale = channels[panel].scale(mm);
-      const float bias = kIsGemm ? 0 : decode_or(0, mm.bias.values, channels[panel].bias_bits);
-#pragma unroll
-      for (int i = 0; i < 2 * kAccumRows; ++i) {
-        const int holder = i / kAccumRows * 16 + mma_accum_row(lane_, i % kAccumRows * kLaneRows);
-        const bool varies = !kIsGemm && kFormat.has_scales;
-        scales_[panel][i] = (varies ? as_float(read_lane(as_bits(scale), holder)) : scale) * factor;
-        biases_[panel][i] = kIsGemm ? 0 : as_float(read_lane(as_bits(bias), holder));
-      }
+  // Starts loads that arrive while the tile is multiplied: for each lane, the channel scale and bias of one
+  // row of its panel, and the weight of one row of x. False if the block has no tile left.
+  ITFS_DEVICE bool start() {
+    look();
+    if (tile_.rows <= 0) return false;
+    multiplied_strips_ = read_lane(first_column_ < mm_.n ? ceil_div(u32(tile_.rows), kStripRows) : 0, 0);
+    const PanelRow row = panel_row(mm_, lane_ % kPanelRows);
+    const int column = lesser(first_column_ + row.column, mm_.n - 1), thread = panel_ * kLanes + lane_;
+    const auto index = [&](const Scales& of) {
+      return weight_scale_index(of, tile_.group, column, row.is_up);
+    };
+    if constexpr (kIsGemm) {
+      scale_bits_ = as_bits(mm_.alpha ? *mm_.alpha : mm_.host_alpha);
+      row_weight_ = source_row(mm_, {tile_.group, tile_.batch, tile_.first_row, tile_.rows}, thread) >= 0;
+    } else {
+      if (kFormat.has_scales && mm_.channel_scales.values.data)
+        scale_bits_ = load_scale_bits(mm_.channel_scales.values, index(mm_.channel_scales));
+      if (mm_.bias.values.data) bias_bits_ = load_bits(mm_.bias.values, index(mm_.bias));
+      if (mm_.row_weights && thread < tile_.rows) row_weight_ = mm_.row_weights[tile_.first_row + thread];
     }
+    return true;
   }
 
-  // The loop is rolled, since the gate's code is long.
-  ITFS_DEVICE void run(Loop& loop, int strips) {
-    if (kRequantizes && is_activated(mm_)) sync_block();  // x is done with, and lends its room
+  // None for a panel that lies past the last column.
+  ITFS_DEVICE int multiplied_strips() const { return multiplied_strips_; }
+
+  ITFS_DEVICE void run(Loop& loop) {
+    look();
+    if (const u32 thread = panel_ * kLanes + lane_; thread < Layout::kStrips * kStripRows)
+      shared_.row_weights[thread] = row_weight_;
+    share_channels();
+    sync_block();
+    // The loop is rolled, since the gate's code is long.
 #pragma unroll 1
-    for (int strip = 0; strip < strips; ++strip) {
-      PanelSums<float> sums[kPanels];
-      take<0, Layout::kWarpStrips>(loop, strip, sums);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        finish(sums[panel], panel, strip * kPanels + Loop::first_strip(warp_));
+    for (int strip = 0; strip * kStripRows < tile_.rows; ++strip) {
+      PanelSums<float> sums;
+      take<0, Layout::kStrips>(loop, strip, sums);
+      finish(sums, strip);
     }
   }
 
  private:
+  // It is done again after the loop over K, which can't spare the registers.
+  ITFS_DEVICE void look() {
+    const u32 thread = cold_thread_index();
+    panel_ = thread / kLanes, lane_ = thread % kLanes;
+    tile_ = queued_;
+    tile_.rows = read_lane(tile_.rows, 0);
+    first_column_ = (tile_.column * Layout::kPanels + panel_) * panel_columns(mm_);
+  }
+
+  ITFS_DEVICE void share_channels() {
+    constexpr bool kScaleVaries = !kIsGemm && kFormat.has_scales;
+    const float factor = kDequantizedFactor<kOperand> * (Layout::kHalvesWeights ? 2 : 1) *
+                         (kOperand == kFp8fnuz && mm_.x.dtype == kFp8 ? 2 : 1);
+    const float scale = kIsGemm        ? as_float(scale_bits_)
+                        : kScaleVaries ? decode_scale_or_1(mm_.channel_scales.values, scale_bits_)
+                                       : 1;
+    const float bias = decode_or(0, mm_.bias.values, bias_bits_);
+#pragma unroll
+    for (int i = 0; i < 2 * kAccumRows; ++i) {
+      const int holder = i / kAccumRows * 16 + mma_accum_row(lane_, i % kAccumRows * kLaneRows);
+      scales_[i] = (kScaleVaries ? as_float(read_lane(as_bits(scale), holder)) : scale) * factor;
+      biases_[i] = kIsGemm ? 0 : as_float(read_lane(as_bits(bias), holder));
+    }
+  }
+
   // Registers can't be indexed, so this branches its way to a strip's.
   template <int kFirst, int kEnd>
-  static ITFS_DEVICE void take(Loop& loop, int strip, PanelSums<float> (&sums)[kPanels]) {
+  static ITFS_DEVICE void take(Loop& loop, int strip, PanelSums<float>& sums) {
     constexpr int kMiddle = (kFirst + kEnd) / 2;
     if constexpr (kEnd - kFirst == 1) {
 #pragma unroll
-      for (int i = 0; i < kPanels * 8 * kStripTiles; ++i) {
-        const int panel = i / (8 * kStripTiles), tile = i / 4 % 2, x_tile = i / 8 % kStripTiles;
-        sums[panel].sums[tile][x_tile][i % 4] = pinned(loop.accums[kFirst][panel].sums[tile][x_tile][i % 4]);
-      }
+      for (int i = 0; i < 8 * kStripTiles; ++i)
+        sums.sums[i / 4 % 2][i / 8][i % 4] = pinned(loop.accums[kFirst].sums[i / 4 % 2][i / 8][i % 4]);
     } else if (strip < kMiddle) {
       take<kFirst, kMiddle>(loop, strip, sums);
     } else {
@@ -89,16 +100,15 @@ template <class Layout> class StagedEpilogue {
     }
   }
 
-  ITFS_DEVICE void finish(PanelSums<float>& sums, int own_panel, int strip) {
-    const int panel = Loop::first_panel(warp_) + own_panel, first = first_column(mm_, tile_, panel);
+  ITFS_DEVICE void finish(PanelSums<float>& sums, int strip) {
     const int owner = mma_accum_row(lane_, 0) / (ITFS_AMD ? kAccumRows : 1);
-    const int column = first + owner * (2 * kAccumRows >> is_gated(mm_));
+    const int column = first_column_ + owner * (2 * kAccumRows >> is_gated(mm_));
     float weights[kLaneTokens];
     bool live[kLaneTokens];
 #pragma unroll
     for (int token = 0; token < kLaneTokens; ++token) {
       const int row = strip * kStripRows + lane_token(lane_, token);
-      weights[token] = stage_.tail->row_weights[row];
+      weights[token] = shared_.row_weights[row];
       live[token] = row < tile_.rows && column < mm_.n && (!kIsGemm || weights[token] != 0);
     }
     Values values;
@@ -107,8 +117,8 @@ template <class Layout> class StagedEpilogue {
       for (int i = 0; i < 2 * kLaneTokens * kAccumRows; ++i) {
         const int tile = i % 2, row = i / 2 % kAccumRows, token = i / 2 / kAccumRows,
                   channel = tile * kAccumRows + row;
-        values[tile][i / 2] = value_of(sums.at(tile, row, token) * scales_[own_panel][channel],
-                                       biases_[own_panel][channel], weights[token]);
+        values[tile][i / 2] =
+            value_of(sums.at(tile, row, token) * scales_[channel], biases_[channel], weights[token]);
       }
     };
     if (!is_activated(mm_)) {
@@ -124,8 +134,8 @@ template <class Layout> class StagedEpilogue {
     }
     if constexpr (!kIsGemm) {
       compute([](float sum, float bias, float weight) { return sum * weight + bias; });
-      activate_values(values, first);
-      if constexpr (kRequantizes) requantize(values, panel, strip, column, live);
+      activate_values(values);
+      if constexpr (kRequantizes) requantize(values, strip, column, live);
       const auto pack = [](float low, float high) {
         if constexpr (Layout::kOperandBits == 8)
           return pack_bytes<kOperand>(low, high);
@@ -141,7 +151,7 @@ template <class Layout> class StagedEpilogue {
   }
 
   // A gated layer's second tile ends as zeros.
-  ITFS_DEVICE void activate_values(Values& values, int first_column) const {
+  ITFS_DEVICE void activate_values(Values& values) const {
     constexpr int kCount = kLaneTokens * kAccumRows;
     gate<kCount>(mm_, values[0], [&](int i) { return mm_.gated ? values[1][i] : 1; });
     if (mm_.gated) {
@@ -151,7 +161,7 @@ template <class Layout> class StagedEpilogue {
       activate<kCount>(mm_.activation, values[1]);
     }
     if (!mm_.out_smooth.data) return;
-    const int column = lesser(first_column + panel_row(mm_, lane_ % kPanelRows).column, mm_.n - 1);
+    const int column = lesser(first_column_ + panel_row(mm_, lane_ % kPanelRows).column, mm_.n - 1);
     const float own = load_float(mm_.out_smooth, tile_.group * i64(mm_.n) + column);
 #pragma unroll
     for (int i = 0; i < 2 * kAccumRows; ++i) {
@@ -164,9 +174,8 @@ template <class Layout> class StagedEpilogue {
 
   // The panels of a block of columns tell each other their largest values. Strips take turns at two tables,
   // so that one barrier is enough.
-  ITFS_DEVICE void requantize(Values& values, int panel, int strip, int column, const bool* live) const {
-    constexpr int kTablePanels = 8;
-    float* const table = reinterpret_cast<float*>(stage_.x) + strip % 2 * kStripRows * kTablePanels;
+  ITFS_DEVICE void requantize(Values& values, int strip, int column, const bool* live) const {
+    auto* const table = shared_.largest + strip % 2 * kStripRows;
 #pragma unroll
     for (int token = 0; token < kLaneTokens; ++token) {
       float largest = 0;
@@ -177,14 +186,13 @@ template <class Layout> class StagedEpilogue {
 #pragma unroll
       for (int mask = kMmaTokens / kLaneRows; mask < kLanes; mask *= 2)
         largest = max_or_nan(largest, as_float(read_xor_lane(as_bits(largest), mask)));
-      if (lane_ < kMmaTokens / kLaneRows) table[lane_token(lane_, token) * kTablePanels + panel] = largest;
+      if (lane_ < kMmaTokens / kLaneRows) table[lane_token(lane_, token)][panel_] = largest;
     }
     sync_block();
 #pragma unroll
     for (int token = 0; token < kLaneTokens; ++token) {
-      const Vec16* const fours =
-          reinterpret_cast<const Vec16*>(table + lane_token(lane_, token) * kTablePanels);
-      const Vec16 own = fours[panel / 4], other = fours[panel / 4 ^ mm_.gated];
+      const Vec16* const fours = reinterpret_cast<const Vec16*>(table[lane_token(lane_, token)]);
+      const Vec16 own = fours[panel_ / 4], other = fours[panel_ / 4 ^ mm_.gated];
       u32 largest = 0;  // magnitudes order as their bits do, and NaN comes last
 #pragma unroll
       for (int i = 0; i < 4; ++i) largest = greater(largest, greater(own.words[i], other.words[i]));
@@ -224,11 +232,16 @@ template <class Layout> class StagedEpilogue {
   }
 
   const Matmul& mm_;
-  const typename Layout::Stage stage_;
-  const StagedTile tile_;
-  const int warp_;
-  const u32 lane_ = cold_thread_index() % kLanes;
-  float scales_[kPanels][2 * kAccumRows], biases_[kPanels][2 * kAccumRows];
+  typename Layout::Head& shared_;
+  const StagedTile& queued_;
+  int multiplied_strips_ = 0;
+  u32 scale_bits_ = 0, bias_bits_ = 0;
+  float row_weight_ = 1;
+
+  StagedTile tile_;
+  u32 panel_, lane_;
+  int first_column_;  // of the panel
+  float scales_[2 * kAccumRows], biases_[2 * kAccumRows];
 };
 
 }  // namespace itfs

@@ -6,33 +6,34 @@
 
 namespace itfs {
 
+// A thread keeps each address that it uses in a stage, and moves them all on after every step. Working them
+// out from the stage's start would take several instructions for each access.
+template <class T> ITFS_DEVICE T& at(u8* shared, u32 address, int offset = 0) {
+  return *reinterpret_cast<T*>(shared_pointer(shared, address) + offset);
+}
+
 // What follows from a kernel's shape, and from the type that its tensor cores multiply.
 template <StagedSize kSize, Dtype kOperandType> struct StagedLayout {
   static constexpr Dtype kOperand = kOperandType;
   static constexpr int kOperandBits = bits_of(kOperand);
   static constexpr bool kWidensWeights = kFormat.bits < kOperandBits;
+  static constexpr bool kMayShortenSteps = !kIsGemm && kScalesAccums && kWidensWeights;
   // gfx942 multiplies e4m3fn as fnuz, which halves each value.
   static constexpr bool kHalvesWeights = kOperand == kFp8fnuz && kFormat.dtype == kFp8;
 
   static constexpr int kThreads = staged_shape(kSize).threads(), kPanels = staged_shape(kSize).panels;
-  static constexpr int kStrips = staged_shape(kSize).strips, kWarpPanels = staged_shape(kSize).warp_panels;
-  static constexpr int kWarpStrips = kStrips / kWarpPanels;
+  static constexpr int kStrips = staged_shape(kSize).strips;
 
   static constexpr int kStepK = StagedStep(kOperandBits).k, kXLines = StagedStep(kOperandBits).x_lines;
   static constexpr int kWeightBytes = StagedStep(kOperandBits).weight_bytes;
   static constexpr int kStripBytes = StagedStep(kOperandBits).strip_bytes();
 
-  using Tail = StageTail<kSize, kOperandBits>;
-
-  struct Stage {
-    u8* x;  // [strip][line][row][128 bytes]
-    Tail* tail;
-
-    ITFS_DEVICE Stage(u8* start, int strips)
-        : x(start), tail(reinterpret_cast<Tail*>(start + strips * kStripBytes)) {}
-  };
-
-  static ITFS_DEVICE int stage_bytes(int strips) { return strips * kStripBytes + sizeof(Tail); }
+  using Head = StagedHead<kSize>;
+  static constexpr int kPanelsAtOnce = StagedStep(kOperandBits).panels_at_once(staged_shape(kSize));
+  static constexpr int kGroupScales = StageParts(staged_shape(kSize), kOperandBits).group_scales;
+  static constexpr int kXScales = StageParts(staged_shape(kSize), kOperandBits).x_scales;
+  static constexpr int kBlockScales = StageParts(staged_shape(kSize), kOperandBits).block_scales;
+  static constexpr int kX = StageParts(staged_shape(kSize), kOperandBits).x;
 
   // Vector v of a row lies at v ^ swizzle, so that the lanes that read together use different banks.
   // Those are 8 adjacent lanes on NVIDIA. On AMD they hold rows 0-3 and 12-15 of one quarter of K,

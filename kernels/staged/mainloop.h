@@ -1,4 +1,4 @@
-// One step of K. A warp keeps its panels' weights in registers, widened once, while the strips of x pass by.
+// One step of K. A warp keeps its panel's weights in registers, widened once, while the strips of x pass by.
 // So a tile's time follows its rows, and scaling a strip's sums needs few registers.
 #pragma once
 #include "formats/dequantize.h"
@@ -24,15 +24,14 @@ template <class Number> struct PanelSums {
 };
 
 template <class Layout> class StagedLoop {
-  using Stage = typename Layout::Stage;
   static constexpr Dtype kOperand = Layout::kOperand;
-  static constexpr int kPanels = Layout::kWarpPanels, kStrips = Layout::kWarpStrips;
+  static constexpr int kStrips = Layout::kStrips;
 
   // A fragment is the stretch of K that is read from shared memory at once: for a lane, kVecs vectors a row.
   static constexpr int kVecs = ITFS_AMD && kOperand == kFp8 ? 2 : 1, kWords = 4 * kVecs;
   static constexpr int kFragments = 2 * Layout::kXLines / kVecs;
   // The fragments of weights that are in registers together.
-  static constexpr int kHeld = kPanels == 1 ? 2 / kVecs : 1;
+  static constexpr int kHeld = 2 / kVecs;
 
   // A wave has fewer multiplies in a strip. So on AMD a branch skips two strips, and the fragments of the
   // next two are read before them. On NVIDIA a fragment's registers are read into again as soon as they are
@@ -41,52 +40,65 @@ template <class Layout> class StagedLoop {
   static constexpr int kAhead = ITFS_AMD ? kRun * kHeld : 2, kXHeld = ITFS_AMD ? 2 * kAhead : kAhead;
   static constexpr bool kLoadsMatrices = !ITFS_AMD && !Layout::kWidensWeights;
 
+  // So many strips are multiplied even if empty. With no branch, their multiplies hide the other work of a
+  // step.
+  static constexpr int kSureStrips = ITFS_AMD ? 0 : Layout::kPanels / 4;
+
+  template <int kCount> struct alignas(4 * kCount) Floats {
+    float values[kCount];
+  };
+  using FloatPair = Floats<2>;
+  using LaneFloats = Floats<kLaneRows>;
   using XFragment = u32[kStripTiles][kWords];
-  using WeightFragment = u32[kPanels][2][kLaneRows][kWords];
+  using WeightFragment = u32[2][kLaneRows][kWords];
 
  public:
-  PanelSums<float> accums[kStrips][kPanels] = {};
+  PanelSums<float> accums[kStrips] = {};
 
-  static ITFS_DEVICE int first_panel(u32 warp) { return warp * kPanels % Layout::kPanels; }
-  static ITFS_DEVICE int first_strip(u32 warp) { return kPanels == 1 ? 0 : warp * kPanels / Layout::kPanels; }
-
-  // Where a lane starts to read in a stage's x and w. XOR leads from there to its other vectors.
+  // Where a lane reads in a stage. XOR leads from its first vectors of x and w to the others.
   // Where weights are widened, it has an unbroken quarter of the step, which is one vector of weights.
   struct Places {
-    u32 x, w;
+    u32 x, w, scales, x_scales;
 
-    ITFS_DEVICE Places() {
-      const u32 warp = u32(thread_index()) / kLanes, lane = lane_index(), line = mma_line(lane),
-                quarter = mma_quarter(lane);
+    ITFS_DEVICE explicit Places(u32 stage) {
+      const u32 thread = thread_index(), warp = thread / kLanes, lane = thread % kLanes;
+      const u32 line = mma_line(lane), quarter = mma_quarter(lane);
       if (kLoadsMatrices) {
         x = Layout::x_offset(lane % 8, lane / 8), w = Layout::w_offset(lane % 16, lane / 16);
       } else {
-        x = Layout::x_offset(line, quarter * (Layout::kWidensWeights ? kFragments : 1)),
+        x = Layout::x_offset(line, quarter * (Layout::kWidensWeights ? kFragments : 1));
         w = Layout::w_offset(line, quarter);
       }
-      x = pinned(x + first_strip(warp) * Layout::kStripBytes);
-      w = pinned(w + first_panel(warp) * kPanelRows * Layout::kWeightBytes);
+      w += warp * kPanelRows * Layout::kWeightBytes;
+      scales = kFormat.has_groups ? thread * sizeof(LaneScales) : warp * 8;
+      x_scales = lane_token(lane, 0) * 4;
+      move(stage);
     }
+
+    ITFS_DEVICE void move(u32 bytes) { x += bytes, w += bytes, scales += bytes, x_scales += bytes; }
   };
 
-  // Multiplies the warp's first `strips` strips. It calls between(i) before strip i, empty or not.
-  // With several `passes`, each takes only the lanes of one block of scales.
+  // Multiplies at least the first `strips` strips. It calls between(i) before strip i, empty or not.
   template <class Between>
-  ITFS_DEVICE void multiply(const Stage& stage, const Places& places, int strips, int pass, int passes,
-                            Between between) {
-    const u32 warp = u32(thread_index()) / kLanes;
-    Vec16 packed[2][kLaneRows];
-    if constexpr (Layout::kWidensWeights) read_packed(stage.tail->w + places.w, pass, passes, packed);
-    float block_scales[2] = {};
+  ITFS_DEVICE void multiply(u8* shared, const Places& places, int strips, Between between) {
+    Vec16 packed[2 * kLaneRows];
 #pragma unroll
-    for (int tile = 0; kScalesAccums && tile < 2; ++tile)
-      block_scales[tile] = stage.tail->block_scales[warp][passes == 2 ? 2 * pass : pass][tile];
+    for (int i = 0; Layout::kWidensWeights && i < 2 * kLaneRows; ++i)
+      packed[i] = at<Vec16>(shared, places.w, i * (16 / kLaneRows) * Layout::kWeightBytes);
+    const LaneScales group_scales =
+        kFormat.has_groups ? at<LaneScales>(shared, places.scales, Layout::kGroupScales) : LaneScales{};
+    const FloatPair block_scales =
+        kScalesAccums ? at<FloatPair>(shared, places.scales, Layout::kBlockScales) : FloatPair{};
     // A wave's lane has one token in each strip, so it can hold all of their scales.
     float x_scales[kStrips][kLaneTokens];
     const auto read_x_scales = [&](int strip) {
 #pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i)
-        x_scales[strip][i] = stage.tail->x_scales[strip * kStripRows + lane_token(lane_index(), i)];
+      for (int i = 0; i < kLaneTokens; i += kLaneRows) {
+        const int offset = Layout::kXScales + (strip * kStripRows + lane_token(0, i)) * 4;
+        const auto read = at<LaneFloats>(shared, places.x_scales, offset);
+#pragma unroll
+        for (int j = 0; j < kLaneRows; ++j) x_scales[strip][i + j] = read.values[j];
+      }
     };
 #pragma unroll
     for (int strip = 0; kScalesAccums && ITFS_AMD && strip < kStrips; ++strip) read_x_scales(strip);
@@ -97,38 +109,35 @@ template <class Layout> class StagedLoop {
       XFragment x[kXHeld];
       // At worst this reads from just past the last strip.
       const auto read_ahead = [&](int i) {
-        if (i / kHeld < kStrips)
-          read_x(stage.x + i / kHeld * kPanels * Layout::kStripBytes, places.x, first + i % kHeld,
-                 x[i % kXHeld]);
+        if (i / kHeld < kStrips) read_x(shared, places.x, i / kHeld, first + i % kHeld, x[i % kXHeld]);
       };
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
         read_ahead(i);
         if (i >= kHeld) continue;
         if constexpr (Layout::kWidensWeights) {
-          widen_weights(packed, stage.tail->group_scales, first + i, w[i]);
+          widen_weights(packed, group_scales, first + i, w[i]);
         } else {
-          read_weights(stage.tail->w, places.w, first + i, w[i]);
+          read_weights(shared, places.w, first + i, w[i]);
         }
       }
 #pragma unroll
       for (int run = 0; run < kStrips; run += kRun) {
         if (first == 0) between(run);
-        if (run >= strips) continue;
+        if (run >= kSureStrips && run >= strips) continue;
 #pragma unroll
         for (int i = 0; ITFS_AMD && i < kAhead; ++i) read_ahead(run * kHeld + kAhead + i);
         keep_order();
 #pragma unroll
         for (int strip = run; strip < run + kRun; ++strip) {
-          const auto multiply_into = [&](auto* sums) {
+          const auto multiply_into = [&](auto& sums) {
 #pragma unroll
             for (int i = 0; i < kHeld; ++i) {
               const int place = strip * kHeld + i;
 #pragma unroll
-              for (int t = 0; t < kPanels * 2 * kStripTiles; ++t) {
-                const int panel = t / (2 * kStripTiles), tile = t / kStripTiles % 2, x_tile = t % kStripTiles;
-                mma_words<kOperand>(sums[panel].sums[tile][x_tile], w[i][panel][tile],
-                                    x[place % kXHeld][x_tile]);
+              for (int t = 0; t < 2 * kStripTiles; ++t) {
+                const int tile = t / kStripTiles, x_tile = t % kStripTiles;
+                mma_words<kOperand>(sums.sums[tile][x_tile], w[i][tile], x[place % kXHeld][x_tile]);
               }
               if (!ITFS_AMD) read_ahead(place + kAhead);
             }
@@ -136,8 +145,8 @@ template <class Layout> class StagedLoop {
           if constexpr (kScalesAccums) {
             Part part = empty_part();
             if (!ITFS_AMD) read_x_scales(strip);
-            multiply_into(&part);
-            add_scaled(part, block_scales, x_scales[strip], accums[strip][0]);
+            multiply_into(part);
+            add_scaled(part, block_scales.values, x_scales[strip], accums[strip]);
           } else {
             multiply_into(accums[strip]);
           }
@@ -180,11 +189,13 @@ template <class Layout> class StagedLoop {
     for (int i = 0; i < 4; ++i) words[i] = vec.words[i];
   }
 
-  static ITFS_DEVICE void read_x(const u8* strip, u32 place, int fragment, XFragment& x) {
+  static ITFS_DEVICE void read_x(u8* shared, u32 place, int strip, int fragment, XFragment& x) {
 #pragma unroll
     for (int i = 0; i < kStripTiles * kVecs; ++i) {
       const int tile = i / kVecs, vec = Layout::kWidensWeights ? fragment : 4 * (fragment + i % kVecs);
-      const u8* const from = strip + (place ^ vec * 16) + tile * kMmaTokens * kLineBytes;
+      const u8* const from =
+          &at<u8>(shared, place ^ vec * 16,
+                  Layout::kX + strip * Layout::kStripBytes + tile * kMmaTokens * kLineBytes);
       if constexpr (kLoadsMatrices) {
         load_matrices(from, x[tile]);
       } else {
@@ -193,13 +204,13 @@ template <class Layout> class StagedLoop {
     }
   }
 
-  static ITFS_DEVICE void read_weights(const u8* rows, u32 place, int fragment, WeightFragment& w) {
+  static ITFS_DEVICE void read_weights(u8* shared, u32 place, int fragment, WeightFragment& w) {
     constexpr int kParts = kVecs * kLaneRows;
 #pragma unroll
-    for (int i = 0; i < kPanels * 2 * kParts; ++i) {
+    for (int i = 0; i < 2 * kParts; ++i) {
       const int tile = i / kParts, part = i % kParts, vec = 4 * fragment + part * 4 / kLaneRows;
-      const u8* const from = rows + (place ^ vec * 16) + tile * 16 * Layout::kWeightBytes;
-      auto& to = w[tile / 2][tile % 2];
+      const u8* const from = &at<u8>(shared, place ^ vec * 16, tile * 16 * Layout::kWeightBytes);
+      auto& to = w[tile];
       if constexpr (kLoadsMatrices) {
         // In this order the four registers are those of one mma.
         u32 words[4];
@@ -212,28 +223,16 @@ template <class Layout> class StagedLoop {
     }
   }
 
-  static ITFS_DEVICE void read_packed(const u8* first, int pass, int passes, Vec16 (&packed)[2][kLaneRows]) {
-    const u32 quarter = mma_quarter(lane_index());
-#pragma unroll
-    for (int i = 0; i < 2 * kLaneRows; ++i) {
-      Vec16& vec = packed[i / kLaneRows][i % kLaneRows];
-      vec = {};
-      if (kIsGemm || !kScalesAccums || int(quarter) * passes / 4 == pass)
-        read_vec(first + i * (16 / kLaneRows) * Layout::kWeightBytes, vec.words);
-    }
-  }
-
-  static ITFS_DEVICE void widen_weights(const Vec16 (&packed)[2][kLaneRows], const LaneScales* all_scales,
+  static ITFS_DEVICE void widen_weights(const Vec16 (&packed)[2 * kLaneRows], const LaneScales& scales,
                                         int fragment, WeightFragment& w) {
-    const LaneScales scales = kFormat.has_groups ? all_scales[thread_index()] : LaneScales{};
 #pragma unroll
     for (int i = 0; i < 2 * kLaneRows; ++i) {
-      const u32* const words = packed[i / kLaneRows][i % kLaneRows].words + fragment * kFormat.bits / 4;
+      const u32* const words = packed[i].words + fragment * kFormat.bits / 4;
       const u32 low = pick_bytes<0x1010>(scales.words[i], 0), high = pick_bytes<0x3232>(scales.words[i], 0);
       const Vec16 vec =
           dequantize<kOperand>(words, {fragment * LaneScales::kGroups < kFragments ? low : high, high});
 #pragma unroll
-      for (int j = 0; j < 4; ++j) w[0][i / kLaneRows][i % kLaneRows][j] = vec.words[j];
+      for (int j = 0; j < 4; ++j) w[i / kLaneRows][i % kLaneRows][j] = vec.words[j];
     }
   }
 };

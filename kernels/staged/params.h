@@ -11,7 +11,8 @@ namespace itfs {
 
 constexpr int kPanelRows = 32;  // of w: two tiles of the tensor core, which are gate and up if gated
 constexpr int kStripRows = 16;  // of x; a tile does no work for its empty strips
-constexpr int kMostStages = 5;
+constexpr int kMostStages = 4;
+constexpr int kQueuedTiles = 8;  // with short rows, each stage may be of another tile
 
 // Block scales, and those of x, multiply the accumulators. Group scales go into the weights.
 constexpr bool kScalesAccums = kFormat.has_scales && !kFormat.has_groups;
@@ -23,19 +24,19 @@ constexpr Dtype kStagedBytes = kFormat.dtype == kInt8 ? kInt8 : kNativeFp8;
 enum StagedSize : int { kLargeTile, kSmallTile };
 
 struct StagedShape {
-  int warps;
-  int panels, strips;  // of a tile
-  int warp_panels;     // that one warp multiplies; if 2, by every other strip
-  int blocks;          // that a processor has registers for
+  int panels;  // of a tile, one for each warp
+  int strips;  // at most
+  int blocks;  // that a processor has registers for
 
-  ITFS_SHARED_CODE int threads() const { return warps * kLanes; }
+  ITFS_SHARED_CODE int threads() const { return panels * kLanes; }
   ITFS_SHARED_CODE int weight_rows() const { return panels * kPanelRows; }
 };
 
 ITFS_SHARED_CODE StagedShape staged_shape(StagedSize size) {
-  if (size == kSmallTile) return {4, 4, 4, 1, ITFS_AMD ? 2 : 3};
-  if (ITFS_AMD) return {8, 8, kCopiesToShared && !kScalesAccums ? 16 : 8, 1, 1};
-  return kFormat.bits == 16 ? StagedShape{8, 8, 10, 1, 1} : StagedShape{8, 8, 8, 1, 1};
+  // As many strips as the registers hold, or gfx942's LDS.
+  if (size == kSmallTile) return {4, 4, ITFS_AMD ? 2 : 3};
+  if (ITFS_AMD) return {8, !kCopiesToShared || kScalesAccums ? 8 : kFormat.has_groups ? 12 : 16, 1};
+  return {8, kFormat.bits == 16 ? 10 : 8, 1};
 }
 
 // A step of K, when the tensor cores multiply values of `operand_bits`.
@@ -49,6 +50,10 @@ struct StagedStep {
         k(weight_bytes * 8 / kFormat.bits),
         x_lines(k * operand_bits / 8 / kLineBytes) {}
 
+  // The panels that a block's threads cover with 16 bytes each. It may be only half of one.
+  ITFS_SHARED_CODE int panels_at_once(StagedShape shape) const {
+    return ceil_div(shape.threads() * 16 / weight_bytes, kPanelRows);
+  }
   ITFS_SHARED_CODE int strip_bytes() const { return kStripRows * x_lines * kLineBytes; }
 };
 
@@ -65,23 +70,38 @@ struct StagedTile {
   int group, batch, first_row, rows, column;
 };
 
-// A stage is as many strips of x as the plan chose, and then this.
-template <StagedSize kSize, int kOperandBits> struct alignas(kLineBytes) StageTail {
-  static constexpr int kPanels = staged_shape(kSize).panels, kRows = staged_shape(kSize).strips * kStripRows;
-
-  u8 w[kPanels * kPanelRows * StagedStep(kOperandBits).weight_bytes];
-  float block_scales[kScalesAccums ? kPanels : 1][4][2];  // [panel][quarter of the step][tile]
-  float x_scales[kScalesAccums ? kRows : 4];
-  float row_weights[kRows];  // in a tile's last step; in a GEMM, 1 for the rows to write and else 0
-  LaneScales group_scales[kFormat.has_groups ? kPanels * kLanes : 1];
-  StagedTile tile;  // with no rows after the block's last tile
+// Shared memory starts with this, and the stages follow.
+template <StagedSize kSize> struct alignas(kLineBytes) StagedHead {
+  StagedTile tiles[kQueuedTiles];  // a ring; one with no rows follows the block's last
+  // In a GEMM, 1 for the rows to write and else 0.
+  float row_weights[staged_shape(kSize).strips * kStripRows];
+  alignas(16) float largest[kScalesAccums && !kIsGemm ? 2 * kStripRows : 1][8];  // of h, in each panel
 };
 
+// A stage: offsets of its parts in bytes. x comes last, with as many strips as the plan chose.
+struct StageParts {
+  int group_scales = 0;  // a LaneScales for each thread
+  int x_scales = 0;      // a float for each row
+  int block_scales = 0;  // a float for each half of a panel
+  int x = 0;             // [strip][line][row][128 bytes]
+
+  ITFS_SHARED_CODE StageParts(StagedShape shape, int operand_bits) {
+    group_scales = shape.weight_rows() * StagedStep(operand_bits).weight_bytes;  // after the weights
+    x_scales = group_scales + (kFormat.has_groups ? shape.threads() * sizeof(LaneScales) : 0);
+    block_scales = x_scales + (kScalesAccums ? shape.strips * kStripRows * 4 : 0);
+    x = round_up(block_scales + (kScalesAccums ? shape.panels * 8 : 0), kLineBytes);
+  }
+};
+
+// The fields after `stages` follow from the others, but the loop over K has no time to work them out.
 struct StagedParams {
   Matmul mm;
   int strips, stages;
-  i64 panel_stride;  // of w, in bytes
-  u32 x_stride;      // a MoE layer's fits 32 bits, which multiply sooner
+  int stage_bytes;
+  int wrap_bytes;     // from the last stage to the first
+  int steps, step_k;  // a step is shortened to one block of scales, if that is narrower
+  int last_whole_k;   // a step that starts later is short
+  i64 copy_stride;    // of w, in bytes, from one of a thread's copies to the next
 };
 
 }  // namespace itfs

@@ -7,8 +7,8 @@ namespace itfs {
 
 struct StagedKnobs : KnobLayout {
   MatmulKnob size = add_for_each_matmul({kLargeTile, kSmallTile});
-  MatmulKnob strips = add_for_each_matmul({2, 4, 6, 8, 10, 16});
-  MatmulKnob stages = add_for_each_matmul({2, 3, 4, kMostStages});
+  MatmulKnob strips = add_for_each_matmul({2, 4, 6, 8, 10, 12, 16});
+  MatmulKnob stages = add_for_each_matmul({2, 3, kMostStages});
 };
 constexpr StagedKnobs kStagedKnobs;
 
@@ -53,7 +53,7 @@ inline StagedPlan plan_staged(const Matmul& mm, Dtype operand, Load load, int pr
     ++offered;
   while (wanted + 1 < offered && strips.values[wanted] * kStripRows < 2 * i64(load.rows)) ++wanted;
   plan.strips = knobs.choose(strips, strips.values[wanted], offered);
-  plan.stages = ITFS_AMD ? 2 : knobs.choose(kStagedKnobs.stages[mm], 4);
+  plan.stages = ITFS_AMD ? 2 : knobs.choose(kStagedKnobs.stages[mm], kMostStages);
   return plan;
 }
 
@@ -62,18 +62,23 @@ inline int describe(const StagedPlan& plan, char* text, int size) {
                   staged_shape(plan.size).weight_rows(), plan.stages, bits_of(plan.operand));
 }
 
-inline int stage_bytes(const StagedPlan& plan, int strips) {
-  constexpr int kTails[2][2] = {{sizeof(StageTail<kLargeTile, 16>), sizeof(StageTail<kSmallTile, 16>)},
-                                {sizeof(StageTail<kLargeTile, 8>), sizeof(StageTail<kSmallTile, 8>)}};
+inline int stage_bytes(const StagedPlan& plan) {
   const int bits = bits_of(plan.operand);
-  return strips * StagedStep(bits).strip_bytes() + kTails[bits == 8][plan.size];
+  return StageParts(staged_shape(plan.size), bits).x + plan.strips * StagedStep(bits).strip_bytes();
+}
+
+// What a block needs besides its stages. The multiplies read ahead, by up to three strips on AMD.
+inline int other_bytes(const StagedPlan& plan) {
+  const int strips_past = lesser(staged_shape(plan.size).strips - plan.strips, ITFS_AMD ? 3 : 1);
+  return (plan.size == kLargeTile ? sizeof(StagedHead<kLargeTile>) : sizeof(StagedHead<kSmallTile>)) +
+         strips_past * StagedStep(bits_of(plan.operand)).strip_bytes();
 }
 
 // Cuts a plan down to a processor's shared memory, and returns how many blocks will share one.
 inline int fit_staged(StagedPlan& plan, const Matmul& mm, int shared_bytes) {
   constexpr int kLeastStages = kCopiesToShared ? 2 : 1, kReserved = ITFS_AMD ? 0 : 1024;  // for each block
   const auto stages_for = [&](int blocks) {
-    return ((shared_bytes + kReserved) / blocks - kReserved) / stage_bytes(plan, plan.strips);
+    return ((shared_bytes + kReserved) / blocks - kReserved - other_bytes(plan)) / stage_bytes(plan);
   };
   // The contiguous layout's groups start at multiples of a power of two.
   while (stages_for(1) < kLeastStages || (mm.groups.layout == kContiguous && plan.strips & (plan.strips - 1)))
@@ -91,6 +96,18 @@ inline Kernel& staged_kernel(const StagedPlan& plan) {
   return kernels[plan.operand == kStagedWide ? 0 : bits_of(plan.operand) == 8 ? 1 : 2][plan.size];
 }
 
+inline StagedParams staged_params(const Matmul& mm, const StagedPlan& plan) {
+  const StagedStep step(bits_of(plan.operand));
+  const Scales& scales = mm.block_scales;
+  StagedParams p = {mm, plan.strips, plan.stages, stage_bytes(plan)};
+  p.wrap_bytes = (1 - plan.stages) * p.stage_bytes;
+  p.step_k = kScalesAccums && scales.values.data ? lesser(step.k, 1 << scales.column_shift) : step.k;
+  p.steps = ceil_div(mm.k, p.step_k);
+  p.last_whole_k = p.step_k < step.k ? -1 : mm.k - step.k;
+  p.copy_stride = mm.w_stride * step.panels_at_once(staged_shape(plan.size)) * (kPanelRows >> mm.gated);
+  return p;
+}
+
 inline int launch_staged(Gpu& gpu, const Matmul& mm, StagedPlan plan) {
   const int resident = fit_staged(plan, mm, gpu.shared_bytes()) * gpu.processors();
   const Groups& groups = mm.groups;
@@ -100,9 +117,8 @@ inline int launch_staged(Gpu& gpu, const Matmul& mm, StagedPlan plan) {
                         (groups.layout == kOffsets ? lesser(groups.count, groups.rows) - 1 : 0);
   const i64 blocks = lesser(row_tiles * ceil_div(mm.n, staged_columns(mm, plan.size)), i64(resident));
   Shape shape = overlapping(blocks, 1, staged_shape(plan.size).threads());
-  shape.shared_bytes = plan.stages * stage_bytes(plan, plan.strips);
-  const StagedParams p = {mm, plan.strips, plan.stages, mm.w_stride * (kPanelRows >> mm.gated),
-                          u32(mm.x.stride)};
+  shape.shared_bytes = other_bytes(plan) + plan.stages * stage_bytes(plan);
+  const StagedParams p = staged_params(mm, plan);
   return gpu.launch(staged_kernel(plan), shape, &p, sizeof p);
 }
 

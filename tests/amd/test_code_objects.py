@@ -10,7 +10,7 @@ import itfs
 from itfs.abi import Mainloop
 from itfs.reference import cases
 from itfs.runtime import calls, devices
-from tests.amd import tools
+from tests.amd import hot_loops, tools
 from tests.amd.code_objects import CONFIGS, binary_of, kernels_of, metadata_of
 from tests.emulator import stand_in
 
@@ -39,7 +39,9 @@ def test_each_kernel_takes_what_the_launcher_passes(config):
     for kernel in kernels_of(config):
         launch = launches()[family(kernel.name)]
         assert kernel.argument_bytes == (len(launch.argument),), kernel
-        assert (kernel.threads, 1, 1) == launch.block, kernel
+        # A small tile has half the waves of a large one.
+        threads = launch.block[0] << launch.name.endswith("_small") >> kernel.name.endswith("_small")
+        assert (kernel.threads, 1, 1) == (threads, *launch.block[1:]), kernel
 
 
 @EACH_CONFIG
@@ -57,7 +59,10 @@ def test_the_hot_loops_hold_mfma_and_16_byte_loads(config, tmp_path):
     _, *parts = re.split(r"^\w+ <(\w+)>:$", subprocess.check_output(command, text=True), flags=re.MULTILINE)
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     for kernel in kernels_of(config):
-        if family(kernel.name) not in ("stream", "staged"):
+        if family(kernel.name) == "staged":
+            step = " ".join(hot_loops.one_step(hot_loops.disassembled(binary_of(config), kernel.name)))
+            assert "v_mfma" in step and re.search(r"global_load\w*x4", step), kernel.name
+        if family(kernel.name) != "stream":
             continue
         # With scale blocks of 32, a streaming lane's share of one block is under 16 bytes.
         load = "global_load" if re.match("itfs_stream.*fine", kernel.name) else "global_load_dwordx4"

@@ -18,10 +18,10 @@ FAULTS = {
     "transposed_sums": ("gfx942", "bf16", Edit(STREAM, "mma_accum_row(", "mma_accum_token(")),
     "no_barrier_before_reading_sums": ("gfx942", "bf16", Edit(STREAM, BARRIER, "", -1)),
     "nvidias_operand_layout": ("gfx942", "bf16", Edit(LOOP, "mma_line(lane)", "lane / 4")),
-    "no_barrier_before_overwriting_the_only_stage": ("gfx942", "bf16", Edit(KERNEL, BARRIER, ";", 0)),
+    "no_barrier_before_overwriting_the_only_stage": ("gfx942", "bf16", Edit(KERNEL, BARRIER, ";", 1)),
     "a_barrier_before_the_wait": ("gfx950", "bf16", Edit(KERNEL, f"{WAIT}\n      {BARRIER}", BARRIER + WAIT)),
     "a_wait_for_one_step_too_few": ("sm_80", "bf16", Edit(KERNEL, "groups(ahead - 1)", "groups(ahead)")),
-    "no_barrier_before_the_epilogue_takes_x_s_room": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, ";", 0)),
+    "no_barrier_before_reading_the_rows_weights": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, ";", 0)),
     "no_barrier_before_reading_the_largest_values": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, "", 1)),
 }
 

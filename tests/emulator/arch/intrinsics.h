@@ -106,9 +106,17 @@ inline void wait_for_copies() {
   own_copies().clear();
 }
 
+inline u8* unknown_to_compiler(u8* shared) { return shared; }
+inline u32 shared_origin(const u8*) { return 0; }
+inline u8* shared_pointer(u8* start, u32 address) { return start + address; }
+
+inline const u8* offset_by(const void* base, u32 count, u32 stride) {
+  return static_cast<const u8*>(base) + u64(count) * stride;
+}
+
 template <int kFetchBytes> void copy_to_shared(void* to, const void* from, bool live) {
   if (!kCopiesToShared) emulator::fail("this GPU can't copy to shared memory");
-  if (live) copy_16_bytes(static_cast<u8*>(to) + thread_index() % kLanes * 16, from, true);
+  if (live) copy_16_bytes(static_cast<u8*>(to) + (ITFS_AMD ? thread_index() % kLanes * 16 : 0), from, true);
 }
 
 inline void end_copy_group() {
@@ -117,7 +125,7 @@ inline void end_copy_group() {
 
 // A copy lands as late as it may.
 inline void wait_for_copy_groups(int pending) {
-  if (pending > 3) emulator::fail("too many groups of copies");
+  if (pending > 2) emulator::fail("too many groups of copies");
   std::vector<emulator::Copy>& copies = own_copies();
   auto next = copies.begin();
   for (; next != copies.end() && next->groups_ended > pending; ++next) next->land();
