@@ -33,10 +33,10 @@ struct StagedShape {
 };
 
 ITFS_SHARED_CODE StagedShape staged_shape(StagedSize size) {
-  // As many strips as the registers hold, or gfx942's LDS.
+  // As many strips as the registers hold without spilling, or gfx942's LDS.
   if (size == kSmallTile) return {4, 4, ITFS_AMD ? 2 : 3};
   if (ITFS_AMD) return {8, !kCopiesToShared || kScalesAccums ? 8 : kFormat.has_groups ? 12 : 16, 1};
-  return {8, kFormat.bits == 16 ? 10 : 8, 1};
+  return {8, kFormat.bits == 16 ? 10 : kFormat.zero_points ? 6 : 8, 1};
 }
 
 // A step of K, when the tensor cores multiply values of `operand_bits`.

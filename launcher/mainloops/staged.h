@@ -40,7 +40,9 @@ inline StagedPlan plan_staged(const Matmul& mm, Dtype operand, Load load, int pr
   if (!kScalesAccums || staged_columns(mm, kSmallTile) >= kScaleBlock) {
     const i64 large_tiles = i64(load.groups) * ceil_div(load.rows, kLarge.strips * kStripRows) *
                             ceil_div(mm.n, staged_columns(mm, kLargeTile));
-    const bool is_small = load.rows <= kSmall.strips * kStripRows * 3 / 4 || 2 * large_tiles <= processors;
+    // With group scales, large tiles measured faster on an H100 at few rows too.
+    const bool has_few_rows = !kFormat.has_groups && load.rows <= kSmall.strips * kStripRows * 3 / 4;
+    const bool is_small = has_few_rows || 2 * large_tiles <= processors;
     plan.size = StagedSize(knobs.choose(kStagedKnobs.size[mm], is_small ? kSmallTile : kLargeTile));
   }
 
