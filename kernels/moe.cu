@@ -67,6 +67,6 @@ ITFS_KERNEL(itfs_tile_layer, TileLayerParams, kTileThreads, 1) { tile_layer(p); 
 #endif
 
 #if ITFS_HAS_WEIGHT_ONLY
-ITFS_KERNEL(itfs_prepare_weight_only, weight_only::InputParams, kPrepareThreads, 3) { prepare_input(p); }
+ITFS_KERNEL(itfs_prepare_weight_only, weight_only::InputParams, kPrepareThreads, 2) { prepare_input(p); }
 ITFS_KERNEL(itfs_tile_weight_only, weight_only::Params, weight_only::kThreads, 1) { run_layer(p); }
 #endif

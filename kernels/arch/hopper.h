@@ -101,6 +101,11 @@ ITFS_DEVICE void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
+ITFS_DEVICE void arrive_for(int threads, Barrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(threads)
+               : "memory");
+}
+
 // A predicated arrival, which needs no branch. `address` is a shared_address() or an address_in_block().
 ITFS_DEVICE void arrive_at(bool condition, u32 address) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
@@ -162,8 +167,9 @@ ITFS_DEVICE void copy_float_if(bool condition, u32 to, const float* from) {
 }
 
 // Copies the first 0 to 16 bytes of an aligned vector, and zeros the rest.
-ITFS_DEVICE void copy_first_bytes(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+ITFS_DEVICE void copy_first_bytes(u32 to, const void* from, int bytes, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(bytes), "l"(policy));
 }
 
 ITFS_DEVICE void arrive_after_copies(Barrier& barrier) {

@@ -1,13 +1,16 @@
 // FP8, as e4m3fn or e4m3fnuz.
 #pragma once
 #include "numbers/numbers.h"
+#if ITFS_HOPPER
+#include "arch/hopper.h"
+#endif
 
 namespace itfs {
 
 // Whether any of a word's four values is NaN. All four go into the same dot product, so the caller may turn
 // any one of them into the NaN.
 template <Dtype kDtype> ITFS_DEVICE bool has_nan(u32 word) {
-  if (kDtype == kFp8) return ((word & 0x7f7f7f7f) + 0x01010101) & 0x80808080;
+  if (kDtype == kFp8) return ((word + 0x01010101) ^ word) & 0x80808080;  // only a NaN carries into its sign
   const u32 zero_if_nan = word ^ 0x80808080;
   return (zero_if_nan - 0x01010101) & ~zero_if_nan & 0x80808080;
 }
@@ -25,9 +28,15 @@ template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) 
 
 // Four values as bf16. The exponents are not rebiased, so each is 2^120 times too small, or 2^119 for fnuz.
 template <Dtype kDtype> ITFS_DEVICE void place_fp8_in_bf16(u32 word, u32* wide) {
+#if ITFS_HOPPER
+  // Each byte's sign fills the byte above it, so that one shift places both.
+#pragma unroll
+  for (int i = 0; i < 2; ++i) wide[i] = permute(word, 0, i ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0;
+#else
   const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
 #pragma unroll
   for (int i = 0; i < 2; ++i) wide[i] = select_bits<0x80008000>(spread[i], spread[i] >> 4) & 0x87f087f0;
+#endif
   if (has_nan<kDtype>(word)) wide[0] = 0x7fc0;
 }
 

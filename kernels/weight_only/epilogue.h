@@ -1,35 +1,60 @@
 // The end of a tile of the weight-only kernel. Results go from the registers to memory.
 #pragma once
+#include "arch/wgmma.h"
 #include "epilogue/gate.h"
-#include "weight_only/mainloop.h"
+#include "weight_only/fragments.h"
 
 namespace itfs::weight_only {
 
-// A lane's accumulator 4j + 2s + t of block b is of seat 2b + s, and of row 8j + 2 * (lane % 4) + t of x.
-class Epilogue {
+// A scale or a bias that is on its way. The two usual sizes have a register each, since a load that is
+// predicated off still waits for an earlier one into the same register.
+class PendingValue {
  public:
-  // `column` is the tile's first. Each lane starts to load one seat's scale and bias, for finish().
-  ITFS_DEVICE Epilogue(const Matmul& mm, const Run& run, int column, int warp)
-      : mm_(mm), run_(run), column_(column + warp / 4 * (kOwnRows >> mm.gated)), warp_(warp % 4) {
-    const WeightRow row = weight_row(mm, column_, own_row(lane_index() % 4));
-    const auto index = [&](const Scales& of) {
-      return weight_scale_index(of, run.tile.group, row.column, row.is_up, 0);
-    };
-    if (mm.channel_scales.values.data)
-      scale_bits_ = load_scale_bits(mm.channel_scales.values, index(mm.channel_scales));
-    if (mm.bias.values.data) bias_bits_ = load_bits(mm.bias.values, index(mm.bias));
+  ITFS_DEVICE void load(const Array& array, int index) {
+    if (array.dtype == kFp32) word_ = static_cast<const u32*>(array.data)[index];
+    if (!kFormat.has_groups && array.dtype == kE8m0) less_ = static_cast<const u8*>(array.data)[index];
+    if (array.dtype <= kFp16) less_ = static_cast<const u16*>(array.data)[index];
+  }
+
+  ITFS_DEVICE u32 bits() const { return opaque(word_) | opaque(less_); }
+
+ private:
+  u32 word_ = 0, less_ = 0;
+};
+
+// Serves one run. A lane's accumulator 4j + 2s + t of block b is of its held row 2b + s, and of row
+// 8j + 2 * (lane % 4) + t of x.
+template <int kMostRows> class Epilogue {
+  using Accums = AccumsFor<kMostRows>;
+
+ public:
+  // `warp` counts the consumers' warps.
+  ITFS_DEVICE Epilogue(const Matmul& mm, const Run& run, int warp)
+      : mm_(mm),
+        run_(run),
+        share_column_(warp / 4 * (kOwnRows >> mm.gated)),
+        first_held_(opaque(held_row(run.projection, mm.gated, warp % 4, lane_index() / 4, 0))),
+        out_(opaque(mm.out + run.tile.batch * mm.out_group_stride +
+                    (run.tile.first_row + first_row()) * mm.out_stride)) {
+    if (kFormat.global_scale) start_load(mm.channel_scales, kFp32, scale_);
+  }
+
+  // `column` is the tile's first.
+  ITFS_DEVICE void start_tile(int column) {
+    column_ = column + share_column_;
+    if (!kFormat.has_groups) start_load(mm_.channel_scales, mm_.channel_scales.values.dtype, scale_);
+    start_load(mm_.bias, mm_.bias.values.dtype, bias_);
   }
 
   // `factor` multiplies every accumulator.
-  ITFS_DEVICE void finish(const Slot& slot, float factor, Accums& accums) {
-    const Array& scales = mm_.channel_scales.values;
-    const float scale = decode_scale_or_1(scales, scale_bits_) * mm_.host_alpha * factor;
-    const float bias = decode_or(0, mm_.bias.values, bias_bits_);
+  ITFS_DEVICE void finish(const Slot& slot, float factor, const Accums& accums) {
 #pragma unroll
-    for (int seat = 0; seat < kSeats; ++seat) {
-      scales_[seat] = as_float(read_lane(as_bits(scale), lane_index() / 4 * 4 + seat));
-      biases_[seat] = as_float(read_lane(as_bits(bias), lane_index() / 4 * 4 + seat));
-    }
+    for (int held = 0; held < kHeldRows; ++held) scales_[held] = factor, biases_[held] = 0;
+    const Array &scales = mm_.channel_scales.values, &biases = mm_.bias.values;
+    if ((kFormat.global_scale || !kFormat.has_groups) && scales.data)
+      share_in_quad(factor * decode_scale(kFormat.global_scale ? kFp32 : scales.dtype, scale_.bits()),
+                    scales_);
+    if (biases.data) share_in_quad(decode(biases.dtype, bias_.bits()), biases_);
     if (run_.projection == kUpProjection) {
       finish_up(slot, accums);
     } else if (mm_.out_dtype == kBf16) {
@@ -40,30 +65,39 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kPassRows = 24, kPassValues = kPassRows / 2;
+  static constexpr int kPassRows = lesser(kMostRows, 24), kPassValues = kPassRows / 2;
 
-  ITFS_DEVICE int own_row(int seat) const {
-    return seated_row(run_.projection, mm_.gated, warp_, lane_index() / 4, seat);
-  }
   static ITFS_DEVICE int first_row() { return lane_index() % 4 * 2; }
 
-  ITFS_DEVICE u8* first_out_row() const {
-    return mm_.out + run_.tile.batch * mm_.out_group_stride +
-           (run_.tile.first_row + first_row()) * mm_.out_stride;
+  ITFS_DEVICE int own_row(int held) const {
+    return first_held_ ^ held_row(run_.projection, mm_.gated, 0, 0, held);
+  }
+
+  // Each lane of a quad loads that of one held row.
+  ITFS_DEVICE void start_load(const Scales& of, Dtype dtype, PendingValue& value) const {
+    if (!of.values.data) return;
+    const WeightRow row = weight_row(mm_, column_, own_row(lane_index() % 4));
+    value.load({of.values.data, dtype}, weight_scale_index(of, run_.tile.group, row.column, row.is_up));
+  }
+
+  static ITFS_DEVICE void share_in_quad(float own, float (&all)[kHeldRows]) {
+#pragma unroll
+    for (int held = 0; held < kHeldRows; ++held)
+      all[held] = as_float(read_lane(as_bits(own), lane_index() / 4 * 4 + held));
   }
 
   template <Dtype kDtype> ITFS_DEVICE void finish_down(const Slot& slot, const Accums& accums) const {
-    const int column = column_ + (own_row(0) & ~3), rows = column < mm_.n ? run_.tile.rows - first_row() : 0;
-    const u32 swaps = 0x2222 * (own_row(0) & 3), stride = mm_.out_stride;
-    u8* const out = opaque(first_out_row() + 2 * column);
+    const int column = column_ + (first_held_ & ~3), rows = column < mm_.n ? run_.tile.rows - first_row() : 0;
+    const u32 swaps = 0x2222 * (first_held_ & 3), stride = mm_.out_stride;
+    u8* const out = opaque(out_ + 2 * column);
 #pragma unroll
-    for (int j = 0; j < kMaxWidth / 8; ++j) {
-      if (j > 0 && j % 2 == 0 && 8 * j >= run_.tile.rows) break;
+    for (int j = 0; j < kMostRows / 8; ++j) {
+      if (j > 0 && (j % 2 == 0 || kMostRows == kNarrowRows) && 8 * j >= run_.tile.rows) break;
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
         const float weight = slot.row_weights[first_row() + 8 * j + t];
-        const auto value = [&](int seat) {
-          return (accums[seat / 2][4 * j + seat % 2 * 2 + t] * scales_[seat] + biases_[seat]) * weight;
+        const auto value = [&](int held) {
+          return (accums[held / 2][4 * j + held % 2 * 2 + t] * scales_[held] + biases_[held]) * weight;
         };
         const u32 low = pack_intermediate(kDtype, value(0), value(1)),
                   high = pack_intermediate(kDtype, value(2), value(3));
@@ -77,15 +111,15 @@ class Epilogue {
   template <int kPass = 0>
   ITFS_DEVICE void take_pass(int pass, const float* weights, const Accums& accums,
                              float (&values)[2][kPassValues]) const {
-    if constexpr ((kPass + 1) * kPassRows < kMaxWidth) {
+    if constexpr ((kPass + 1) * kPassRows < kMostRows) {
       if (pass > kPass) return take_pass<kPass + 1>(pass, weights, accums, values);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kPassValues; ++i) {
-      const int block = i % 2, at = i / 2, seat = 2 * block + at / 2 % 2;
+      const int block = i % 2, at = i / 2, held = 2 * block + at / 2 % 2;
       pin(values[block][at] =
-              accums[block][kPass * kPassValues + at] * weights[at / 4 * 8 + at % 2] * scales_[seat] +
-              biases_[seat]);
+              accums[block][kPass * kPassValues + at] * weights[at / 4 * 8 + at % 2] * scales_[held] +
+              biases_[held]);
     }
   }
 
@@ -117,20 +151,30 @@ class Epilogue {
     }
     const u32 order = columns[0] < columns[1] ? 0x3210 : 0x1032, stride = mm_.out_stride;
     const int rows = run_.tile.rows - row - first_row();
-    u8* const out = opaque(first_out_row() + u64(row) * stride + 4 * fragment_word(columns[0]));
+    u8* const out = opaque(out_ + u64(row) * stride + 4 * fragment_word(columns[0]));
+    u32 words[kPassValues / 2];
+    const auto pack = [&](Dtype dtype) {
+#pragma unroll
+      for (int i = 0; i < kPassValues / 2; ++i)
+        words[i] = opaque(pack_intermediate(dtype, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]));
+    };
+    kFormat.dtype == kUint4&& mm_.out_dtype == kFp16 ? pack(kFp16) : pack(kBf16);
 #pragma unroll
     for (int i = 0; i < kPassValues / 2; ++i) {
-      const int at = i / 2 * 4 + i % 2, below = i / 2 * 8 + i % 2;
-      const u32 word = permute(pack_intermediate(mm_.out_dtype, values[at], values[at + 2]), 0, order);
-      store_float_if(below < rows, reinterpret_cast<float*>(out + u64(below) * stride), as_float(word));
+      const int below = i / 2 * 8 + i % 2;
+      store_float_if(below < rows, reinterpret_cast<float*>(out + u64(below) * stride),
+                     as_float(permute(words[i], 0, order)));
     }
   }
 
   const Matmul& mm_;
   const Run& run_;
-  const int column_, warp_;  // the consumer's first column, and the warp within it
-  u32 scale_bits_ = 0, bias_bits_ = 0;
-  float scales_[kSeats], biases_[kSeats];
+  const int share_column_;  // the consumer's first, within a tile
+  const u32 first_held_;
+  u8* const out_;   // this lane's first row
+  int column_ = 0;  // the consumer's first
+  PendingValue scale_, bias_;
+  float scales_[kHeldRows], biases_[kHeldRows];
 };
 
 }  // namespace itfs::weight_only

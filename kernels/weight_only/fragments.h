@@ -4,17 +4,45 @@
 
 namespace itfs::weight_only {
 
-// A lane has four rows of weights, called its seats: two in each of its consumer's two blocks of 64.
-constexpr int kSeats = 4;
+// A lane holds four rows of weights: two in each of its consumer's two blocks of 64.
+constexpr int kHeldRows = 4;
 
-// The row, among a consumer's, in a seat of the four lanes of a quad. The rows are dealt so that the epilogue
-// finds neighbours in one lane: down four adjacent columns, and up the two of a word of h. Their order
-// differs from quad to quad, so that the eight rows that are read together lie in different banks.
-ITFS_DEVICE int seated_row(Projection projection, bool gated, u32 warp, u32 quad, u32 seat) {
-  if (projection == kDownProjection) return 32 * warp + 4 * quad + (seat ^ quad / 2);
-  const u32 second = seat % 2 ^ quad / 4;
+// For each block, up to kRows rows of x.
+template <int kRows> using AccumsFor = float[2][kRows / 2];
+
+// The row, among a consumer's, that the lanes of a quad hold as number `held`. The rows are dealt so that the
+// epilogue finds neighbours in one lane: down four adjacent columns, and up the two of a word of h. Their
+// order differs from quad to quad, so that the eight rows that are read together lie in different banks. A
+// lane's rows differ by XOR with the same numbers in every lane.
+ITFS_DEVICE int held_row(Projection projection, bool gated, u32 warp, u32 quad, u32 held) {
+  if (projection == kDownProjection) return 32 * warp + 4 * quad + (held ^ quad / 2);
+  const u32 second = held % 2 ^ quad / 4;
   const u32 row = kFormat.bits == 4 ? quad / 4 * 8 + quad % 4 + 4 * second : 2 * quad + second;
-  return row + (gated ? 16 * warp + seat / 2 * (kOwnRows / 2) : 32 * warp + seat / 2 * 16);
+  return row + (gated ? 16 * warp + held / 2 * (kOwnRows / 2) : 32 * warp + held / 2 * 16);
+}
+
+// Where a lane finds its parts of a tile's first stage. They are the same for all the tiles of a run, whose
+// scales lie a multiple of 16 bytes apart.
+struct Places {
+  u32 weights;              // the row that it names to load_matrices()
+  u32 scales, zero_points;  // the first of the row that it puts in the table
+};
+
+// `warp` counts the consumers' warps. The results are hidden, or the compiler derives them for each tile.
+ITFS_DEVICE Places places_of(const MatmulParams& m, const Run& run, int warp) {
+  const u32 lane = lane_index();
+  const auto stage_row = [&](u32 quad, u32 held) -> u32 {
+    return warp / 4 * kOwnRows + held_row(run.projection, m.mm.gated, warp % 4, quad, held);
+  };
+  const u32 loaded = stage_row(lane % 8, lane / 8), scaled = stage_row(lane / 4, lane % 4);
+  const WeightRow row = weight_row(m.mm, 0, scaled);
+  const u32 index = weight_scale_index(m.mm.block_scales, run.tile.group, row.column, row.is_up);
+  const auto place = [&](const Window& window) {
+    const u32 start = reinterpret_cast<u64>(window.data) + index * window.element_bytes;
+    return opaque(window.offset + scaled * window.pitch + start % 16);
+  };
+  return {opaque(loaded * kRowBytes + loaded % 8 * 16), kFormat.has_groups ? place(m.scales) : 0,
+          kFormat.zero_points ? place(m.zero_points) : 0};
 }
 
 // A lane gets four adjacent bytes of a row of weights, and wgmma takes each pair that they give for another

@@ -3,7 +3,8 @@
 #pragma once
 #include "weight_only/consumer.h"
 #include "weight_only/input.h"
-#include "weight_only/producer.h"
+#include "weight_only/load_rows.h"
+#include "weight_only/load_weights.h"
 #include "weight_only/scheduler.h"
 
 namespace itfs::weight_only {
@@ -44,7 +45,7 @@ ITFS_DEVICE void run_layer(const Params& p) {
     } else if (warp == 1) {
       load_weights(block);
     } else {
-      gather_rows(block);
+      load_rows(block, warp == 2);
     }
   } else {
     grow_registers<kConsumerRegisters>();

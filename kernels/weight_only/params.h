@@ -15,15 +15,14 @@ constexpr int kProducerWarps = 4, kConsumerWarps = 8;
 // A tile is kWeightRows rows of weights, half for each consumer, by `width` rows of x.
 constexpr int kWeightRows = 256, kOwnRows = kWeightRows / 2;
 constexpr int kWidthUnit = 16, kMaxWidth = 144;
+constexpr int kNarrowRows = 16;  // up to this many go to mma.sync
+constexpr int kLargeBoxRows = 48;
 
 // Weights and x have a ring each. Both hold rows of kRowBytes, which for x are one step of K.
 constexpr int kRowBytes = 128, kStepK = kRowBytes / 2;
 constexpr int kStageK = kRowBytes * 8 / kFormat.bits, kStageSteps = kStageK / kStepK;
 constexpr int kWeightBytes = kWeightRows * kRowBytes, kXStageBytes = kMaxWidth * kRowBytes;
 constexpr int kMaxStages = 6, kSlots = 4;
-
-// The formats whose scales are bytes multiply only bf16.
-constexpr bool kTakesFp16 = !kFormat.has_groups || kFormat.dtype == kUint4;
 
 ITFS_SHARED_CODE int width_of(int rows) { return round_up(u32(rows), kWidthUnit); }
 // A narrow tile's steps pass quickly, so a stage of x holds several.
@@ -41,11 +40,13 @@ struct Window {
 
 struct MatmulParams {
   TensorMap weights;
+  TensorMap large_boxes, small_boxes;  // of x, unless it is gathered: kLargeBoxRows and kWidthUnit rows
   Matmul mm;
   Window scales, zero_points;
   int half_step_shift;  // 1 << this many half steps share a scale
   int run_columns;      // short tiles are claimed in runs, since a claim takes as long as a stage
   int runs;             // that cover the columns
+  bool gathers;         // threads copy the rows of x
   bool read_once;       // weights that no other tile shares are the first to leave L2
 };
 
@@ -61,6 +62,7 @@ struct Params {
 
 // Of the step before, whose rows may lie anywhere.
 struct InputParams : PrepareParams {
+  bool sorts;                    // each pair gets a row, in sorted order
   i64 row_stride, group_stride;  // of `out`, in bytes
 };
 

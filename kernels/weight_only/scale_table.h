@@ -1,36 +1,25 @@
 // The group scales of a consumer warp's 32 rows of weights. Once a stage, each lane turns one row's into the
 // form that group_scale() gives, so that the loop over K has only to read them from a table.
 #pragma once
-#include "formats/dequantize.h"
 #include "weight_only/fragments.h"
+#include "weight_only/widening.h"
 
 namespace itfs::weight_only {
 
-// A lane's, for one step.
-struct StepScales {
-  Vec16 scales, zeros;  // a word for each seat
+template <Widening kHow> class TableOfScales {
+  static constexpr Dtype kOperand = kOperandOf<kHow>;
+  static constexpr bool kHasZeros = kFormat.zero_points && kHow != kCentred;
 
-  ITFS_DEVICE GroupScale of(int seat, int half) const {
-    return {in_both_halves(scales.words[seat], half), in_both_halves(zeros.words[seat], half)};
-  }
-};
-
-template <Dtype kOperand> class TableOfScales {
  public:
-  // `column` is the tile's first, and `row` is this lane's, among a stage's.
-  ITFS_DEVICE TableOfScales(const Block& block, const MatmulParams& m, int group, int column, int warp,
-                            int row)
-      : m_(m), table_(block.control.tables[kFormat.has_groups ? warp : 0]) {
-    const WeightRow named = weight_row(m.mm, column, row);
-    const u32 index = weight_scale_index(m.mm.block_scales, group, named.column, named.is_up);
-    const auto place = [&](const Window& window) {
-      const u32 start = reinterpret_cast<u64>(window.data) + index * window.element_bytes;
-      return window.offset + row * window.pitch + start % 16;
-    };
-    scales_place_ = place(m.scales), zeros_place_ = place(m.zero_points);
+  // `warp` counts the consumers' warps.
+  ITFS_DEVICE TableOfScales(const Block& block, const MatmulParams& m, int warp, const Places& places)
+      : m_(m),
+        table_(block.control.tables[kFormat.has_groups ? warp : 0]),
+        scales_place_(places.scales),
+        zeros_place_(places.zero_points) {
     sync_warp();
 #pragma unroll
-    for (int step = 0; kFormat.zero_points && step < kStageSteps; ++step)
+    for (int step = 0; kHasZeros && step < kStageSteps; ++step)
       entry(step, 1) = group_scale<kOperand>(kOperand, 0, 8).zero;
   }
 
@@ -41,7 +30,7 @@ template <Dtype kOperand> class TableOfScales {
       sync_warp();
       if constexpr (kFormat.zero_points) {
         fill_floats(scales);
-        if (m_.zero_points.data) fill_zeros(stage + next(zeros_place_, m_.zero_points));
+        if (kHasZeros && m_.zero_points.data) fill_zeros(stage + next(zeros_place_, m_.zero_points));
       } else if constexpr (kFormat.dtype == kNvfp4) {
         fill_e4m3(scales);
       } else {
@@ -91,7 +80,6 @@ template <Dtype kOperand> class TableOfScales {
 
   // A quad's first two lanes take one group of each half step, and its other two the next.
   ITFS_DEVICE void fill_e4m3(const u8* scales) const {
-    constexpr u32 kBoost = ((127 + kScaleBoost) << 7) * kBothHalves;
     u32 words[kStageSteps];
     read_words(scales, words);
 #pragma unroll
@@ -102,7 +90,7 @@ template <Dtype kOperand> class TableOfScales {
       for (int plane = 0; plane < kTablePlanes; ++plane) {
         const u32 pair =
             pack_pair<kBf16>(fp16_to_float(wide[0] >> 16 * plane), fp16_to_float(wide[1] >> 16 * plane));
-        entry(step, plane) = fma_bf16x2(pair, kBoost, 0);
+        entry(step, plane) = times_power_of_two(pair, kScaleBoost);
       }
     }
   }
@@ -112,16 +100,16 @@ template <Dtype kOperand> class TableOfScales {
 
   ITFS_DEVICE void fill_floats(const u8* scales) const {
     const Dtype dtype = m_.mm.block_scales.values.dtype;
+    u32 words[kStageSteps];
     if (kOperand == kBf16 && dtype != kBf16) {
 #pragma unroll 1
       for (int i = 0; i < 2 * kStageSteps; ++i) {
         const u32 scale = group_scale<kOperand>(dtype, load_bits({scales, dtype}, i >> shift()), 0).scale;
-        reinterpret_cast<u16*>(&entry(i / 2, 0))[i % 2] = scale;
+        entry(i / 2, 0) = pick_bytes<0x5432>(entry(i / 2, 0), scale);
       }
-      return;
-    }
-    u32 words[kStageSteps];
-    if (shift() == 0) {
+#pragma unroll
+      for (int step = 0; step < kStageSteps; ++step) words[step] = entry(step, 0);
+    } else if (shift() == 0) {
       read_words(scales, words);
     } else {
       u32 few[2];
@@ -131,7 +119,10 @@ template <Dtype kOperand> class TableOfScales {
         words[step] = permute(few[0], few[1], 0x1010 + 0x2222 * (2 * step >> shift()));
     }
 #pragma unroll
-    for (int step = 0; step < kStageSteps; ++step) entry(step, 0) = words[step];
+    for (int step = 0; step < kStageSteps; ++step) {
+      entry(step, 0) = kHow == kCentred ? centred_scale(words[step]).scale : words[step];
+      if (kHow == kCentred) entry(step, 1) = centred_scale(words[step]).zero;
+    }
   }
 
   ITFS_DEVICE void fill_zeros(const u8* zero_points) const {

@@ -55,10 +55,11 @@ inline bool prefers_short_down(const Matmul& down, Load load) {
   return load.rows >= 16 && i64(load.groups) * load.rows * down.n * 2 >= 8 << 20;
 }
 
-// Where the tile kernel is the other choice. Streaming starts sooner but reads a little more slowly, and
+// Where tile or weight-only is the other choice. Streaming starts sooner but reads a little more slowly, and
 // a popular expert, which may have a row for every token, reads its weights again for every eight.
-inline int most_streamed_rows(const Layer& layer, Load load) {
-  if (kWidensWeights) return 16;
+inline int most_streamed_rows(const Plan& plan, Load load) {
+  const Layer& layer = plan.layer;
+  if (kWidensWeights && !plan.is_weight_only) return 16;
   const i64 weights = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) * 8 / kFormat.bits;
   if (weights < 256 << 20) return 4;
   if (layer.routing.tokens > 16) return 0;
@@ -74,7 +75,7 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
                             ? weight_only::can_multiply(layer.up, layer.down, a.output_stride * 2)
                             : tile_can_multiply(layer.up) && tile_can_multiply(layer.down);
   const bool few_rows = !a.counts && a.tokens * a.topk <= kStreamMaxPairs &&
-                        load.rows <= (can_tile ? most_streamed_rows(layer, load) : 32);
+                        load.rows <= (can_tile ? most_streamed_rows(plan, load) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");

@@ -40,25 +40,27 @@ def test_each_format_is_exact(kind):
     check(*exact.moe_case(kind, tokens=3, hidden=64, inter=32, interleaved=True, dtype=torch.float16))
 
 
-@pytest.mark.parametrize("rows", [*range(15, 144, 16), 144, 145])
+@pytest.mark.parametrize("rows", [7, *range(15, 144, 16), 144, 145])
 def test_each_width_is_exact(rows):
     check(*exact.moe_case("mxfp4", tokens=rows, experts=1, topk=1, hidden=352, inter=32))
 
 
-def test_every_tactic_is_exact():
-    call = itfs.asm_moe, *exact.moe_case("mxfp4", tokens=4, experts=2, hidden=544, inter=160)
+@pytest.mark.parametrize("tokens", [4, 60])
+def test_every_tactic_is_exact(tokens):
+    call = itfs.asm_moe, *exact.moe_case("mxfp4", tokens=tokens, experts=2, hidden=544, inter=160)
     with emulate("sm_90a", processors=2) as gpu:
         for got, want, plan in results([call], Mainloop.TILE):
             assert_exact(got, want, plan)
             gpu.seed += 1
 
 
+@pytest.mark.parametrize(("zero_point", "tokens"), [(False, 4), (True, 4), (False, 20)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("scales", [(1, 32), (1, 64), (1, 128), "channel"], ids=str)
-def test_uint4_takes_every_group_and_scale(scales, dtype):
-    mode = Mode("uint4", scales, zero_point=scales != (1, 64))
+def test_uint4_takes_every_group_and_scale(scales, dtype, zero_point, tokens):
+    mode = Mode("uint4", scales, zero_point=zero_point)
     x_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
-    case, want = exact.moe_case(mode, tokens=4, experts=2, hidden=352, inter=96, dtype=x_dtype)
+    case, want = exact.moe_case(mode, tokens=tokens, experts=2, hidden=352, inter=96, dtype=x_dtype)
     check(with_scales(case, lambda part: part.to(dtype) if part.is_floating_point() else part), want)
 
 
@@ -72,11 +74,11 @@ def test_scales_may_start_and_end_anywhere(kind, place):
 @pytest.mark.parametrize(
     ("file", "statement", "replacement", "message"),
     [
-        ("mainloop.h", "wgmma_wait<1>();", "", "not exact"),
+        ("mainloop.h", "wgmma_wait<1>();\n      stages.widen_half(0);", "stages.widen_half(0);", "not exact"),
         (
             "mainloop.h",
-            "&& has_more) wait_for_x(rings_.x);",
-            "&& has_more) {}",
+            "!is_last) stages.wait_for_x();",
+            "!is_last) {}",
             "not exact|arrivals|never ends",
         ),
         ("scheduler.h", "arrive_after_copies(", "arrive(", "not exact|fault"),

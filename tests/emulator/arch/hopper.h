@@ -142,6 +142,7 @@ inline void arrive_at(bool condition, u32 address) {
 }
 
 inline void arrive(Barrier& barrier) { arrive_at(true, shared_address(&barrier)); }
+inline void arrive_for(int threads, Barrier& barrier) { count(shared_address(&barrier), threads, 0); }
 inline void arrive_and_expect(Barrier& barrier, int bytes) { count(shared_address(&barrier), 1, bytes); }
 inline bool has_passed(Barrier& barrier, int phase) {
   return state_at(shared_address(&barrier)).phase != phase;
@@ -181,7 +182,7 @@ inline void copy_float_if(bool condition, u32 to, const float* from) {
   if (condition) copy_float(shared_bytes(to, 4, 4), from);
 }
 
-inline void copy_first_bytes(u32 to, const void* from, int bytes) {
+inline void copy_first_bytes(u32 to, const void* from, int bytes, u64) {
   if (reinterpret_cast<u64>(from) % 16) fail("misaligned copy");
   own_copies().push_back(start_copy(to, nullptr, 16));
   memcpy(own_copies().back().values, from, bytes);
