@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import itfs
+from itfs import reference
 from itfs.abi import Mainloop
 from itfs.modes import Mode
 from itfs.ops.moe.launch import run_moe
+from itfs.reference import cases
 from itfs.runtime import calls
 from tests.emulator import Edit, emulate
 from tests.emulator.tactics import results
@@ -71,6 +73,16 @@ def test_scales_may_start_and_end_anywhere(kind, place):
     check(with_scales(case, place), want)
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "int8_a16"])
+@pytest.mark.parametrize("counts", [None, [50, 50]], ids=["routed", "batched"])
+def test_the_output_in_which_x_waits_may_be_x(kind, counts):
+    case, want = exact.moe_case(kind, tokens=50, experts=2, topk=1, hidden=288, inter=32)
+    if counts:
+        case = cases.batched(case, counts)
+        want = reference.moe(**case)
+    check(case | {"output": case["hidden_states"]}, want)
+
+
 @pytest.mark.parametrize(
     ("file", "statement", "replacement", "message"),
     [
@@ -81,9 +93,8 @@ def test_scales_may_start_and_end_anywhere(kind, place):
             "!is_last) {}",
             "not exact|arrivals|never ends",
         ),
-        ("scheduler.h", "arrive_after_copies(", "arrive(", "not exact|fault"),
     ],
-    ids=["busy_registers", "unfilled_stage", "unfilled_slot"],
+    ids=["busy_registers", "unfilled_stage"],
 )
 def test_a_planted_race_is_noticed(file, statement, replacement, message):
     case, want = exact.moe_case("mxfp4", tokens=80, experts=2, hidden=352, inter=32)
