@@ -184,14 +184,16 @@ def test_a_wrong_tactic_is_refused(arch, make):
 
 def test_a_tactic_means_the_same_with_a_bias_or_is_refused():
     """A tuned tactic serves calls with and without w2_bias, though only the latter have the short down."""
-    plain = moe("fp8", 4096, inter=256)
-    biased = dataclasses.replace(
-        plain,
-        arguments={**plain.arguments, "w2_bias": torch.zeros(1)},
-        sizes={**plain.sizes, "w2_bias_dtype": Dtype.FP32},
-    )
-    served = 0
-    for tuned_on, applied_to in ((plain, biased), (biased, plain)):
+    pairs, served = [], 0
+    for tokens in (128, 4096):  # by default, only the larger takes the short down
+        plain = moe("fp8", tokens, inter=256)
+        biased = dataclasses.replace(
+            plain,
+            arguments={**plain.arguments, "w2_bias": torch.zeros(1)},
+            sizes={**plain.sizes, "w2_bias_dtype": Dtype.FP32},
+        )
+        pairs += [(plain, biased), (biased, plain)]
+    for tuned_on, applied_to in pairs:
         for tactic in tactics(tuned_on, "sm_90a"):
             try:
                 description = plan(applied_to, "sm_90a", tactic).description

@@ -3,8 +3,11 @@
 import dataclasses
 
 import pytest
+import torch
 
 from itfs.abi import Dtype, Mainloop
+from itfs.ops.moe.checks import moe_problem
+from itfs.reference.cases import moe_case
 from tests import refusals
 from tests.targets import PLANNED_ARCHS, check_gpu_plans
 from tests.test_plan import gemm, moe
@@ -12,11 +15,18 @@ from tests.test_plan import gemm, moe
 pytestmark = pytest.mark.skipif(not PLANNED_ARCHS, reason="the stand-in drivers are written for x86-64")
 
 
+def batched_problem():
+    case = moe_case("bf16", experts=2, tokens=4, hidden=256, inter=256)
+    rows = {"hidden_states": torch.stack([case["hidden_states"]] * 2), "counts": torch.tensor([4, 1]).int()}
+    return moe_problem({"w1": case["w1"], "w2": case["w2"], **rows})
+
+
 def refused_problems():
     normal = gemm("normal", 8)
     return [
         moe("bf16", 257),
         moe("bf16", 8, batch_invariant=1),
+        batched_problem(),
         moe("fp8fnuz", 8),
         moe("fp8_block", 8, a16=1),
         moe("fp8_a16", 8).resized(output_stride=2**31),

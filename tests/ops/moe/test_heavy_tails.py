@@ -22,7 +22,7 @@ from tests.targets import Target
 RATIOS = (10, 100, 2000)
 LARGE = 7
 NEIGHBOURS = [column for column in range(64) if column != LARGE]
-MOST_OVER_16_BIT_RESULTS = 1.15
+MOST_OVER_CONTROL = 1.15
 SIZES = {"tokens": 64, "experts": 3, "hidden": 512, "inter": 192}
 SMALL = {"tokens": 24, "experts": 2, "hidden": 192, "inter": 64}
 
@@ -65,27 +65,35 @@ def with_large_output(mode, sizes, ratio, **options):
     return edited_case(mode, sizes, w2=one_of(sizes["hidden"], ratio)[:, None], **options)
 
 
-def neighbours_judge(case, on_device):
-    """Asserts of a result that the large channel's neighbours are as good as with 16-bit results."""
+def neighbours_judge(case, on_device, control=None):
+    """Asserts of a result that the large channel's neighbours are as good as in the control.
+
+    That is the batch-invariant call, which has 16-bit results, unless its error is given.
+    """
     want = reference.moe(**case)
-    with calls.forced(Mainloop.AUTO):
-        with_16_bits = error_of(itfs.asm_moe(**on_device, batch_invariant=True), want, NEIGHBOURS)
+    if control is None:
+        with calls.forced(Mainloop.AUTO):
+            control = error_of(itfs.asm_moe(**on_device, batch_invariant=True), want, NEIGHBOURS)
 
     def judge(got, about):
         error = error_of(got, want, NEIGHBOURS)
-        assert error <= MOST_OVER_16_BIT_RESULTS * with_16_bits, (
-            f"{about}: {error:.2%}, not {with_16_bits:.2%}"
-        )
+        assert error <= MOST_OVER_CONTROL * control, f"{about}: {error:.2%}, not {control:.2%}"
         assert max(error, error_of(got, want, [LARGE])) <= reference.moe_bound(case), about
 
     return judge
 
 
 def check_large_output(target, mode, sizes, ratios):
+    control = None
+    if target.mainloop == Mainloop.STREAM:
+        # A batch-invariant call never streams, and rounds h differently. So this mainloop's control is its
+        # own error without the large channel.
+        plain = with_large_output(mode, sizes, 1)
+        control = error_of(itfs.asm_moe(**target.put(plain)), reference.moe(**plain), NEIGHBOURS)
     for ratio in ratios:
         case = with_large_output(mode, sizes, ratio)
         got = itfs.asm_moe(**(on_device := target.put(case)))
-        neighbours_judge(case, on_device)(got, f"ratio {ratio}")
+        neighbours_judge(case, on_device, control)(got, f"ratio {ratio}")
 
 
 def check_large_activations(target, mode, sizes, ratios):
