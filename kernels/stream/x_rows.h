@@ -87,6 +87,9 @@ template <class Buffer, int kPieceVecs, int kBatchSteps, int kAtOnce> class XRow
       ScaledVec raw = {};
       if (index < count()) raw.vec = place_of(index);
       if (index < count() && kFormat.bits < 16 && own_vec() == 0) raw.scale = buffer_.scales[index];
+      // With groups the scale goes into the values, so all 16 lanes need it.
+      if (kFormat.has_groups)
+        raw.scale = as_float(read_lane(int(as_bits(raw.scale)), lane_index() - own_vec()));
       put(index, widen_vec(x, raw, group * k_ + lesser(column_of(index), k_ - 8), operand));
     }
   }

@@ -200,6 +200,15 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(device, mode):
     assert_same_bits(itfs.asm_moe(**case | alone), itfs.asm_moe(**case)[77:78])
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("mode", ["mxfp4", "uint4"])
+@pytest.mark.parametrize("form", [{"input": "fp8"}, {"smooth": True}, {}], ids=["fp8", "smoothed", "fp16"])
+def test_an_input_that_must_be_converted_keeps_every_column(target, mode, form):
+    sizes = {"tokens": 3, "experts": 2, "hidden": 160, "inter": 64}
+    case = moe_case(dataclasses.replace(MODES[mode], **form), **sizes, dtype=torch.float16)
+    assert_moe(itfs.asm_moe(**target.put(case)), case)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_formats_gates_and_options(target, seed):
     rng, checked = random.Random(seed), 0
