@@ -1,7 +1,9 @@
 """`itfs demo`, `itfs bench`, `itfs tune` and `itfs matrix`: the commands that run kernels."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 import click
 from tqdm import tqdm
@@ -39,9 +41,37 @@ def demo(device: str | None) -> None:
     "--tokens", item=_TOKENS, metavar="N,..", help="By default 1,8,64, and on a GPU also 512,4096."
 )
 @_device_option
-def bench(model: str, tp: int, ep: int, quant: list[str], tokens: list[int], device: str | None) -> None:
+@click.option(
+    "--report",
+    type=click.File("a", encoding="utf-8", lazy=False),
+    metavar="FILE",
+    help="Adds the versions, the device, the checks and the times to this text file.",
+)
+def bench(
+    model: str,
+    tp: int,
+    ep: int,
+    quant: list[str],
+    tokens: list[int],
+    device: str | None,
+    report: TextIO | None,
+) -> None:
     """Check and time one rank's share of a model's MoE layer."""
-    _time_layer(model_config.read(model, tp, ep, quant), tokens, device)
+    layer = model_config.read(model, tp, ep, quant)
+    if report is None:
+        return _time_layer(layer, tokens, device)
+    from itfs.cli import trials
+
+    def show_and_record(line: str) -> None:
+        click.echo(line)
+        click.echo(line, report)
+
+    show_and_record(f"Versions: {trials.versions()}")
+    try:
+        _time_layer(layer, tokens, device, show_and_record)
+    except Exception as error:
+        click.echo(f"Error: {error}", report)
+        raise
 
 
 @click.command()
@@ -119,24 +149,26 @@ def matrix(path: Path, quick: bool, show: bool) -> None:
         raise Error(f"some combinations failed; the reasons are in {path}")
 
 
-def _time_layer(layer: Layer, tokens: list[int], device_name: str | None) -> None:
+def _time_layer(
+    layer: Layer, tokens: list[int], device_name: str | None, show: Callable[[str], None] = click.echo
+) -> None:
     from itfs.cli import trials
 
     device = trials.pick_device(device_name)
     tokens = tokens or ([1, 8, 64] if device.type == "cpu" else [1, 8, 64, 512, 4096])
-    click.echo(f"Device: {trials.describe(device)}\nLayer: {layer}")
+    show(f"Device: {trials.describe(device)}\nLayer: {layer}")
     wrong = 0
     for kind in layer.quantizations:
         cases = trials.layer_cases(layer, kind, tokens, device)
-        click.echo(f"\n{kind}\n{'tokens':>8}{'time, us':>12}{'row error':>11}{'allowed':>9}  check  kernels")
+        show(f"\n{kind}\n{'tokens':>8}{'time, us':>12}{'row error':>11}{'allowed':>9}  check  kernels")
         for count, case in zip(tokens, cases, strict=True):
             error, bound, kernels = trials.run_moe(case)
             wrong += error > bound
             figures = f"{count:8}{trials.microseconds(case):12,.1f}{error:11.2%}{bound:9.2%}"
-            click.echo(f"{figures}  {'FAIL' if error > bound else 'ok':5}  {kernels}")
+            show(f"{figures}  {'FAIL' if error > bound else 'ok':5}  {kernels}")
     if wrong:
         raise Error(f"{wrong} results differ from the float64 reference by more than is allowed")
-    click.echo("\nEvery result matches the float64 reference.")
+    show("\nEvery result matches the float64 reference.")
 
 
 COMMANDS = (demo, bench, tune, matrix)

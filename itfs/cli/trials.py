@@ -1,6 +1,7 @@
 """Runs the operations on made-up data, to check them against the reference and to time them."""
 
 import os
+import platform
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -41,6 +42,14 @@ def pick_device(name: str | None) -> torch.device:
     if known[name].type == "cuda":
         torch.cuda.set_device(known[name])
     return known[name]
+
+
+def versions() -> str:
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return (
+        f"itfs {itfs.__version__}, torch {torch.__version__}, {runtime}, "
+        f"Python {platform.python_version()}, {platform.platform()}"
+    )
 
 
 def describe(device: torch.device) -> str:

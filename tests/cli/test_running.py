@@ -84,6 +84,19 @@ def test_bench_fails_on_a_wrong_result(monkeypatch):
     assert verdicts(invoke("bench", "--model", INPUTS, "--tokens", 4, status=1)) == [("4", "FAIL")]
 
 
+def test_bench_s_report_keeps_each_run_even_one_that_fails(tmp_path, monkeypatch):
+    report = tmp_path / "report.txt"
+    bench = ("bench", "--model", INPUTS, "--tokens", 4, "--report")
+    shown = invoke(*bench, report)
+    assert report.read_text() in shown and f"torch {torch.__version__}" in report.read_text()
+    right = package.asm_moe
+    monkeypatch.setattr(package, "asm_moe", lambda **case: right(**case) * 1.2)
+    invoke(*bench, report, status=1)
+    assert verdicts(report.read_text()) == [("4", "ok"), ("4", "FAIL")]
+    assert "Error: 1 results differ" in report.read_text()
+    assert "--report" in invoke(*bench, tmp_path / "missing" / "report.txt", status=2)
+
+
 def test_bench_refuses_a_layer_that_cannot_fit(tmp_path):
     sizes = '"num_experts": 1024, "moe_k": 1, "hidden_size": 65536, "intermediate_size": 65536'
     (tmp_path / "config.json").write_text(f'{{{sizes}, "dtype": "float16"}}')
