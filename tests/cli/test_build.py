@@ -208,7 +208,7 @@ def test_an_interrupted_build_leaves_the_earlier_bundle(original, bundle, tmp_pa
 
 @pytest.mark.parametrize("status", [1, 0])
 def test_a_build_goes_on_past_a_failed_compile_and_then_lists_it(tmp_path, status):
-    failing = compiler(tmp_path, f'case "$*" in *ITFS_WEIGHTS*) echo "out of ink"; exit {status};; esac')
+    failing = compiler(tmp_path, f'case "$*" in *ITFS_FORMAT*) echo "out of ink"; exit {status};; esac')
     cache, folder = tmp_path / "cache", tmp_path / "bundle"
     arguments = ("--config", "gemm_fp8,moe_int4,sorting", "--arch", "cpu", "-j", 1, "-o", folder)
     output = itfs("build", *arguments, CXX=failing, ITFS_CACHE_DIR=cache, status=1)

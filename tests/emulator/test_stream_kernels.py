@@ -1,5 +1,7 @@
 """Each stream tactic on an emulated GPU. Between them they reach every stream kernel."""
 
+import itertools
+
 import pytest
 
 import itfs
@@ -9,7 +11,8 @@ from tests.emulator.tactics import declared_kernels, results
 from tests.ops import exact
 from tests.ops.judge import FLOAT32_NOISE, assert_exact
 
-pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("arch", ["gfx942", "sm_90a", "sm_120"])]
+pytestmark = pytest.mark.emulated
+every_arch = pytest.mark.parametrize("arch", ["gfx942", "sm_90a", "sm_120"])
 KINDS = ("bf16", "fp8_block", "fp8_block32", "fp8_input", "int8_smooth", "int4", "int4_block", "gemm")
 
 
@@ -25,13 +28,18 @@ def exact_calls(kind):
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=tokens, experts=2, hidden=hidden, inter=inter)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# sm_120 runs the source that sm_90a does, with a smaller buffer for the rows, so two kinds are enough there.
+@pytest.mark.parametrize(
+    ("arch", "kind"),
+    [*itertools.product(["gfx942", "sm_90a"], KINDS), ("sm_120", "fp8_block"), ("sm_120", "gemm")],
+)
 def test_every_stream_tactic_is_exact(arch, kind):
     with emulate(arch):
         for got, want, plan in results(exact_calls(kind), Mainloop.STREAM):
             assert_exact(got, want, plan, 0.0 if kind == "gemm" else FLOAT32_NOISE)
 
 
+@every_arch
 def test_those_calls_reach_every_stream_kernel(arch):
     with emulate(arch, runs_kernels=False) as gpu:
         for kind in KINDS:

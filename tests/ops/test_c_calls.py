@@ -1,5 +1,6 @@
 """Values that only a C caller can pass, since Python refuses or drops them first."""
 
+import copy
 import dataclasses
 import struct
 
@@ -9,27 +10,44 @@ import torch
 import itfs
 from itfs import abi
 from itfs.reference import cases
-from itfs.runtime import calls
+from itfs.runtime import calls, memo
 from tests.ops.judge import assert_same_bits
 
 
+@pytest.fixture(autouse=True)
+def forget_changed_calls():
+    yield
+    memo.clear()
+
+
 def change_field(monkeypatch, declared, name, change):
-    launch, offset = calls.Call.launch, declared.offset_of(name)
+    """Changes a field of the struct as it enters the library. Gives the list of structs that were changed."""
+    prepare, offset, changed = calls.prepare, declared.offset_of(name), []
     code = {"float": "f", "int32_t": "i"}.get({n: ctype for ctype, n in declared.layout}[name], "q")
 
-    def launch_changed(call, addresses):
-        packed = bytearray(addresses + call.sizes)
-        struct.pack_into(code, packed, offset, change(*struct.unpack_from(code, packed, offset)))
-        launch(dataclasses.replace(call, sizes=b""), bytes(packed))
+    def prepare_changed(*arguments, **sizes):
+        call = prepare(*arguments, **sizes)
 
-    monkeypatch.setattr(calls.Call, "launch", launch_changed)
+        def launch(whole):
+            changed.append(packed := bytearray(whole))
+            struct.pack_into(code, packed, offset, change(*struct.unpack_from(code, packed, offset)))
+            return call.library.launch(bytes(packed))
+
+        library = copy.copy(call.library)
+        library.launch = launch
+        return dataclasses.replace(call, library=library)
+
+    monkeypatch.setattr(calls, "prepare", prepare_changed)
+    memo.clear()
+    return changed
 
 
 def test_a8_scale_means_nothing_beside_16_bit_input(target, monkeypatch):
     case, scale = cases.moe_case("fp8", device=target.device), torch.full((64,), 3.0, device=target.device)
     want = itfs.asm_moe(**case)
-    change_field(monkeypatch, abi.MOE, "a8_scale", lambda _: scale.data_ptr())
+    changed = change_field(monkeypatch, abi.MOE, "a8_scale", lambda _: scale.data_ptr())
     assert_same_bits(itfs.asm_moe(**case), want)
+    assert changed
 
 
 @pytest.mark.parametrize("name", [field.name for field in abi.SORTING.addresses if field.name != "stream"])
