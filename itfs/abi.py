@@ -38,6 +38,14 @@ class Activation(enum.IntEnum):
     RELU2 = 3
 
 
+class Scores(enum.IntEnum):
+    """What a router makes of its logits."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 class Layout(enum.IntEnum):
     BATCHED = 0  # a plain GEMM is a batch of one
     CONTIGUOUS = 1
@@ -168,6 +176,21 @@ def _f32(name: str, note: str = "") -> Field:
 _STREAM = _output("stream", "a CUstream or hipStream_t")
 _DEVICE = _i32("device", "the GPU's ordinal; on the CPU, the number of threads (0: all cores)")
 _TACTIC = _i64("tactic", "0: the library chooses")
+_ROUTER_ADDRESSES = (
+    _input("logits", "[tokens, one for each id]"),
+    _input("selection_bias", "[one for each id], added to the scores for the choice alone; or NULL"),
+)
+_ROUTER_SIZES = (
+    _i64("logits_stride", "between rows, in elements"),
+    _i32("logits_dtype", "FP32, BF16 or FP16"),
+    _i32("selection_bias_dtype", "likewise"),
+    _i32("router_scores"),
+    _i32("router_groups", "equal runs of ids; at least 1"),
+    _i32("router_top_groups", "the groups that a token may choose in; at least 1"),
+    _i32("router_group_top", "a group ranks by the sum of its best so many; at least 1"),
+    _i32("router_normalize", "the chosen scores are divided by their sum"),
+    _f32("router_scale", "multiplies the weights; positive"),
+)
 
 MOE = Struct(
     "itfs_moe_args",
@@ -176,8 +199,8 @@ MOE = Struct(
         _input("hidden_states", "[tokens, hidden]"),
         _input("w1", "[experts, (1 + gated) * inter, hidden]"),
         _input("w2", "[experts, hidden, inter]"),
-        _input("topk_weight", "[tokens, topk]"),
-        _input("topk_ids", "[tokens, topk]"),
+        _input("topk_weight", "[tokens, topk]; NULL with logits. Without topk_ids, NULL means 1"),
+        _input("topk_ids", "[tokens, topk]; NULL with logits. With one expert and topk 1, NULL means 0"),
         _output("output", "[tokens, hidden]; may be hidden_states"),
         _output("workspace", "16-byte aligned, with any contents"),
         _input("fc1_scale", "[experts, row blocks, column blocks], dense; NULL for 16-bit weights"),
@@ -253,6 +276,21 @@ MOE = Struct(
         _i32("split_scales", "the rows of fc1_scale are the gate's, then up's, whose blocks start afresh"),
         _i32("split_global_scale"),
         _i32("expected_rows", "batched: a hint of an expert's live rows; 0: tokens"),
+        *_ROUTER_ADDRESSES,
+        *_ROUTER_SIZES,
+        _input("shared_w1", "one more expert, which every token visits, laid out as one of w1; or NULL"),
+        _input("shared_w2"),
+        _input("shared_fc1_scale", "each of these six is given exactly when the routed experts' is"),
+        _input("shared_fc2_scale"),
+        _input("shared_fc1_zero_point"),
+        _input("shared_fc2_zero_point"),
+        _input("shared_fc1_global_scale"),
+        _input("shared_fc2_global_scale"),
+        _input("shared_weight", "[tokens], which multiplies the shared expert's output; NULL: 1"),
+        _input("addend", "[tokens, hidden] in output_dtype, added to the result; may be output; or NULL"),
+        _i64("shared_weight_stride"),
+        _i64("addend_stride"),
+        _i32("shared_weight_dtype"),
     ),
 )
 
@@ -324,5 +362,16 @@ SORTING = Struct(
     ),
 )
 
-STRUCTS = {"moe": MOE, "gemm": GEMM, "sorting": SORTING}
-ENUMS = (Dtype, Activation, Layout, Mainloop, Status)
+ROUTER = Struct(
+    "itfs_router_args",
+    addresses=(
+        _STREAM,
+        *_ROUTER_ADDRESSES,
+        _output("topk_weight", "floats [tokens, topk], dense, the best first"),
+        _output("topk_ids", "int32, likewise"),
+    ),
+    sizes=(*_ROUTER_SIZES, _DEVICE, _i32("tokens"), _i32("topk"), _i32("experts", "at most 4096")),
+)
+
+STRUCTS = {"moe": MOE, "gemm": GEMM, "sorting": SORTING, "router": ROUTER}
+ENUMS = (Dtype, Activation, Scores, Layout, Mainloop, Status)

@@ -27,7 +27,7 @@ def measured(header, name, folder):
     return size, dict(zip(fields, offsets, strict=True))
 
 
-@pytest.mark.parametrize("op", abi.STRUCTS)
+@pytest.mark.parametrize("op", RELEASED_SIZES)
 def test_released_fields_keep_their_offsets_and_new_ones_lie_past_the_released_size(op, tmp_path):
     declared = abi.STRUCTS[op]
     released_size, released = measured(RELEASED_HEADER, declared.name, tmp_path)

@@ -34,4 +34,8 @@ inline int run(const itfs_sorting_args& args) {
   return ITFS_STATUS_OK;
 }
 
+inline int run(const itfs_router_args&) {
+  return fail(ITFS_STATUS_BAD_ARGUMENT, "this library has no router");
+}
+
 }  // namespace itfs

@@ -34,19 +34,25 @@ inline int check_floats(const char* name, const void* values, int dtype) {
   return 0;
 }
 
-// These three take the arguments of a MoE layer or of a sorting.
-template <class Args> int check_routing_sizes(const Args& a) {
+template <class Args> int check_pairs(const Args& a) {
   // A sorted entry keeps the token in 24 bits, and its padding names one more than the last.
   ITFS_REQUIRE(a.tokens >= 0 && a.tokens < 1 << 24, "tokens must be 0 to 2^24 - 1, got %d", a.tokens);
   ITFS_REQUIRE(a.topk >= 1 && a.topk <= kMaxTopk, "topk must be 1 to %d, got %d", kMaxTopk, a.topk);
-  ITFS_REQUIRE(is_one_of(a.topk_ids_dtype, kInt32, kInt64), "topk_ids_dtype must be INT32 or INT64");
+  return 0;
+}
+
+// These three take the arguments of a MoE layer or of a sorting.
+template <class Args> int check_routing_sizes(const Args& a) {
+  ITFS_TRY(check_pairs(a));
+  ITFS_REQUIRE(!a.topk_ids || is_one_of(a.topk_ids_dtype, kInt32, kInt64),
+               "topk_ids_dtype must be INT32 or INT64");
   ITFS_REQUIRE(!a.expert_mask || is_one_of(a.expert_mask_dtype, kInt8, kInt32, kInt64),
                "expert_mask_dtype must be INT8, INT32 or INT64");
   return check_floats("topk_weight", a.topk_weight, a.topk_weight_dtype);
 }
 
-template <class Args> int check_routing_memory(const Args& a) {
-  ITFS_REQUIRE(!a.tokens || (a.topk_ids && a.topk_weight), "topk_ids and topk_weight must not be NULL");
+template <class Args> int check_routing_memory(const Args& a, bool needs_ids) {
+  ITFS_REQUIRE(!needs_ids || (a.topk_ids && a.topk_weight), "topk_ids and topk_weight must not be NULL");
   ITFS_TRY(check_elements("topk_ids", a.topk_ids, a.topk_ids_dtype));
   ITFS_TRY(check_elements("topk_weight", a.topk_weight, a.topk_weight_dtype));
   return check_elements("expert_mask", a.expert_mask, a.expert_mask_dtype);

@@ -1,6 +1,6 @@
 // Checks a MoE call. Python has already done so in its own words; a C caller has only this.
 #pragma once
-#include "core/arguments.h"
+#include "core/router.h"
 #include "formats/format.h"
 
 namespace itfs {
@@ -84,6 +84,28 @@ inline int check_gate(const itfs_moe_args& a) {
   return 0;
 }
 
+// The ids that a routing may name, and so the columns of the logits.
+inline int id_count(const itfs_moe_args& a) {
+  return a.expert_mask || a.expert_map ? a.global_experts : a.experts;
+}
+
+inline int check_shared(const itfs_moe_args& a) {
+  const auto follows = [&](const void* shared, const void* routed) {
+    return bool(shared) == (a.shared_w1 && routed);
+  };
+  ITFS_REQUIRE(bool(a.shared_w2) == bool(a.shared_w1), "shared_w1 and shared_w2 must be given together");
+  ITFS_REQUIRE(follows(a.shared_fc1_scale, a.fc1_scale) && follows(a.shared_fc2_scale, a.fc2_scale) &&
+                   follows(a.shared_fc1_zero_point, a.fc1_zero_point) &&
+                   follows(a.shared_fc2_zero_point, a.fc2_zero_point) &&
+                   follows(a.shared_fc1_global_scale, a.fc1_global_scale) &&
+                   follows(a.shared_fc2_global_scale, a.fc2_global_scale),
+               "a shared expert must have scales, zero points and global scales exactly where the routed do");
+  ITFS_REQUIRE(a.shared_w1 || !a.shared_weight, "shared_weight needs shared_w1");
+  ITFS_REQUIRE(!a.shared_w1 || !(a.fc1_smooth_scale || a.fc2_smooth_scale || a.per_tensor_quant_scale),
+               "a shared expert can't go with smoothing or per_tensor_quant_scale");
+  return check_floats("shared_weight", a.shared_weight, a.shared_weight_dtype);
+}
+
 inline int check_routed_sizes(const itfs_moe_args& a) {
   ITFS_TRY(check_routing_sizes(a));
   ITFS_REQUIRE(!a.expert_mask || !a.expert_map, "expert_mask and expert_map must not both be given");
@@ -95,7 +117,10 @@ inline int check_routed_sizes(const itfs_moe_args& a) {
   ITFS_REQUIRE(is_finite_size(a.routed_scale), "routed_scale must be finite and not negative");
   ITFS_REQUIRE(!a.weight_on_input || !a.per_tensor_quant_scale,
                "weight_on_input can't go with per_tensor_quant_scale");
-  return 0;
+  ITFS_REQUIRE(!a.logits || !(a.topk_ids || a.topk_weight),
+               "with logits, topk_ids and topk_weight must be NULL");
+  ITFS_REQUIRE(a.logits || !a.selection_bias, "selection_bias needs logits");
+  return a.logits ? check_router_sizes(a, id_count(a)) : 0;
 }
 
 inline int check_batched_sizes(const itfs_moe_args& a) {
@@ -104,6 +129,8 @@ inline int check_batched_sizes(const itfs_moe_args& a) {
                        a.weight_on_input),
       "with counts, topk must be 1, and topk_ids, topk_weight, expert_mask, expert_map, routed_scale "
       "and weight_on_input must be 0");
+  ITFS_REQUIRE(!(a.logits || a.shared_w1 || a.addend),
+               "with counts, logits, shared_w1 and addend must be NULL");
   ITFS_REQUIRE(a.tokens >= 0 && i64(a.experts) * a.tokens < 1 << 24,
                "with counts, experts * tokens must be 0 to 2^24 - 1, got %d * %d", a.experts, a.tokens);
   ITFS_REQUIRE(a.expected_rows >= 0, "expected_rows must not be negative, got %d", a.expected_rows);
@@ -113,9 +140,9 @@ inline int check_batched_sizes(const itfs_moe_args& a) {
 // Checks everything that a plan depends on.
 inline int check_sizes(const itfs_moe_args& a) {
   constexpr int kMultiple = kFormat.size_multiple;
-  ITFS_TRY(a.counts ? check_batched_sizes(a) : check_routed_sizes(a));
   ITFS_REQUIRE(a.experts >= 1 && a.experts <= kMaxExperts, "experts must be 1 to %d, got %d", kMaxExperts,
                a.experts);
+  ITFS_TRY(a.counts ? check_batched_sizes(a) : check_routed_sizes(a));
   ITFS_REQUIRE(a.hidden > 0 && a.hidden <= kMaxSize && a.hidden % kMultiple == 0,
                "hidden must be a multiple of %d up to %d, got %d", kMultiple, kMaxSize, a.hidden);
   ITFS_REQUIRE(a.inter > 0 && a.inter <= kMaxSize && a.inter % kMultiple == 0,
@@ -135,6 +162,7 @@ inline int check_sizes(const itfs_moe_args& a) {
   ITFS_REQUIRE(!a.per_tensor_quant_scale || (kFormat.has_narrow_input && wide_input && !a.a16),
                "per_tensor_quant_scale needs quantised weights, 16-bit hidden_states and no a16");
   ITFS_TRY(check_weights(a));
+  ITFS_TRY(check_shared(a));
   ITFS_TRY(check_floats("fc1_smooth_scale", a.fc1_smooth_scale, a.fc1_smooth_scale_dtype));
   ITFS_TRY(check_floats("fc2_smooth_scale", a.fc2_smooth_scale, a.fc2_smooth_scale_dtype));
   ITFS_TRY(check_floats("w1_bias", a.w1_bias, a.w1_bias_dtype));
@@ -151,6 +179,26 @@ inline int check_batched_memory(const itfs_moe_args& a) {
   return check_elements("counts", a.counts, kInt32);
 }
 
+inline int check_shared_memory(const itfs_moe_args& a) {
+  ITFS_REQUIRE(kIsCpu || (is_aligned(a.shared_w1) && is_aligned(a.shared_w2)),
+               "shared_w1 and shared_w2 must be 16-byte aligned");
+  ITFS_REQUIRE(a.shared_weight_stride >= 0, "shared_weight_stride must not be negative");
+  ITFS_TRY(check_elements("shared_fc1_scale", a.shared_fc1_scale, a.fc1_scale_dtype));
+  ITFS_TRY(check_elements("shared_fc2_scale", a.shared_fc2_scale, a.fc2_scale_dtype));
+  ITFS_TRY(check_elements("shared_fc1_global_scale", a.shared_fc1_global_scale, kFp32));
+  ITFS_TRY(check_elements("shared_fc2_global_scale", a.shared_fc2_global_scale, kFp32));
+  return check_elements("shared_weight", a.shared_weight, a.shared_weight_dtype);
+}
+
+inline int check_routed_memory(const itfs_moe_args& a) {
+  const bool has_no_choice = a.experts == 1 && a.topk == 1 && !(a.topk_ids || a.expert_mask || a.expert_map);
+  ITFS_TRY(check_routing_memory(a, !a.logits && !has_no_choice));
+  ITFS_TRY(check_router_memory(a));
+  ITFS_REQUIRE(is_aligned(a.addend) && a.addend_stride >= 0 && (a.tokens == 1 || a.addend_stride % 8 == 0),
+               "the rows of addend must be 16-byte aligned, and addend_stride must not be negative");
+  return check_shared_memory(a);
+}
+
 inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   const i64 row_bytes = a.hidden_states_stride * bits_of(Dtype(a.hidden_states_dtype)) / 8;
   ITFS_REQUIRE(a.hidden_states && is_aligned(a.hidden_states) && (a.tokens == 1 || row_bytes % 16 == 0),
@@ -165,7 +213,7 @@ inline int check_memory(const itfs_moe_args& a, i64 workspace_bytes) {
   ITFS_REQUIRE(is_aligned(a.fc1_smooth_scale), "fc1_smooth_scale must be 16-byte aligned");
   ITFS_REQUIRE(a.a8_scale_stride >= 0 && a.a8_scale_block_stride >= 0,
                "the strides of a8_scale must not be negative");
-  ITFS_TRY(a.counts ? check_batched_memory(a) : check_routing_memory(a));
+  ITFS_TRY(a.counts ? check_batched_memory(a) : check_routed_memory(a));
   ITFS_TRY(check_elements("expert_map", a.expert_map, a.expert_map_dtype));
   ITFS_TRY(check_elements("fc1_global_scale", a.fc1_global_scale, kFp32));
   ITFS_TRY(check_elements("fc2_global_scale", a.fc2_global_scale, kFp32));

@@ -24,4 +24,8 @@ inline int run(const itfs_sorting_args& a) {
                     sizeof p);
 }
 
+inline int run(const itfs_router_args&) {
+  return fail(ITFS_STATUS_BAD_ARGUMENT, "this library has no router");
+}
+
 }  // namespace itfs
