@@ -10,6 +10,7 @@ _PUBLIC = {
     "asm_moe": "itfs.ops.moe.call",
     "moe_workspace_size": "itfs.ops.moe.call",
     "MoE": "itfs.ops.moe.layer",
+    "Router": "itfs.ops.router.module",
     "Gate": "itfs.ops.moe.gate",
     "Weights": "itfs.ops.weight_stack",
     "moe_sorting": "itfs.ops.sorting.call",

@@ -179,6 +179,7 @@ _TACTIC = _i64("tactic", "0: the library chooses")
 _ROUTER_ADDRESSES = (
     _input("logits", "[tokens, one for each id]"),
     _input("selection_bias", "[one for each id], added to the scores for the choice alone; or NULL"),
+    _input("padding", "a byte for each token; where it is not 0, the ids are -1 and the weights 0; or NULL"),
 )
 _ROUTER_SIZES = (
     _i64("logits_stride", "between rows, in elements"),

@@ -13,6 +13,7 @@ import torch
 
 from itfs.abi import Mainloop
 from itfs.catalogue import Config
+from itfs.ops.router.module import Router
 from itfs.ops.weight_stack import Weights
 from itfs.runtime import devices
 from itfs.runtime.library import Library, find
@@ -102,6 +103,8 @@ def _copied(value: Any, copy: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         return {name: _copied(item, copy) for name, item in value.items()}
     if isinstance(value, tuple):
         return tuple(_copied(item, copy) for item in value)
+    if isinstance(value, Router):
+        return Router(**value._rule._asdict(), selection_bias=_copied(value.selection_bias, copy))
     if isinstance(value, Weights):
         return value._map(copy)
     return copy(value) if isinstance(value, torch.Tensor) else value

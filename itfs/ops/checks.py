@@ -1,6 +1,7 @@
 """Argument checks that the operations share. Each reads only a tensor's metadata."""
 
 from collections.abc import Collection, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from itfs.abi import Dtype
 from itfs.formats import Format
 
 ALIGNMENT = 16  # bytes: the kernels load rows as 16-byte vectors
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**127  # the kernels take these numbers as float32
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
@@ -109,6 +111,20 @@ def flag(name: str, value: object) -> int:
     if not isinstance(value, int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
     return int(value)
+
+
+def finite(name: str, value: object) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python number, got {value!r}.")
+    if not -_LARGEST <= float(value) <= _LARGEST:
+        raise ValueError(f"{name} must be finite in float32, got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    if (number := finite(name, value)) < _SMALLEST:
+        raise ValueError(f"{name} must be positive, got {value!r}.")
+    return number
 
 
 def dense(name: str, tensor: Tensor) -> None:

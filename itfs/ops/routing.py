@@ -8,7 +8,7 @@ from itfs.ops import checks
 from itfs.runtime import memory
 
 
-def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | None) -> dict[str, int]:
+def routing_sizes(topk_ids: Tensor, topk_weight: Tensor) -> dict[str, int]:
     """Checks the routing, and returns the fields that describe it in the C ABI."""
     checks.dtype("topk_ids", topk_ids, (*checks.INDICES, torch.uint32))
     checks.dtype("topk_weight", topk_weight, checks.FLOATS)
@@ -17,10 +17,6 @@ def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | N
     checks.size("The number of tokens (rows of topk_ids)", tokens, 0, MAX_TOKENS)
     checks.size("topk (columns of topk_ids)", topk, 1, MAX_TOPK)
     checks.shape("topk_weight", topk_weight, [tokens, topk], why=" to match topk_ids")
-    if expert_mask is not None:
-        checks.dtype("expert_mask", expert_mask, (torch.bool, torch.int8, torch.uint8, *checks.INDICES))
-        checks.rank("expert_mask", expert_mask, "global experts")
-        checks.dense("expert_mask", expert_mask)
     return {
         "tokens": tokens,
         "topk": topk,
@@ -28,8 +24,15 @@ def routing_sizes(topk_ids: Tensor, topk_weight: Tensor, expert_mask: Tensor | N
         "topk_weight_stride": checks.row_strides("topk_weight", topk_weight, aligned=False)[0],
         "topk_ids_dtype": checks.dtype_code(topk_ids),
         "topk_weight_dtype": checks.dtype_code(topk_weight),
-        "expert_mask_dtype": checks.dtype_code(expert_mask),
     }
+
+
+def mask_sizes(expert_mask: Tensor | None) -> dict[str, int]:
+    if expert_mask is not None:
+        checks.dtype("expert_mask", expert_mask, (torch.bool, torch.int8, torch.uint8, *checks.INDICES))
+        checks.rank("expert_mask", expert_mask, "global experts")
+        checks.dense("expert_mask", expert_mask)
+    return {"expert_mask_dtype": checks.dtype_code(expert_mask)}
 
 
 def check_mask_values(expert_mask: Tensor, local_experts: int | None = None) -> None:

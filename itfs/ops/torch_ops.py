@@ -1,9 +1,9 @@
 """The operations as torch operators, for calls that a tracer or autograd has to see.
 
 An operation imports this module only for such a call, so plain eager calls never pay for the
-dispatcher. Each operator writes into an output that its wrapper allocates: that gives the shapes to
-the tracer, and leaves every check to the operation itself, at run time. A wrapper that is not `traced`
-only joins its result to autograd's graph.
+dispatcher. Each operator but the router writes into an output that its wrapper allocates: that gives the
+shapes to the tracer, and leaves every check to the operation itself, at run time. A wrapper that is not
+`traced` only joins its result to autograd's graph.
 """
 
 import functools
@@ -18,6 +18,8 @@ from itfs.ops.gemm import call as gemm
 from itfs.ops.moe.checks import output_dtype
 from itfs.ops.moe.gate import Gate
 from itfs.ops.moe.launch import run_moe
+from itfs.ops.router.call import route
+from itfs.ops.router.checks import Rule
 from itfs.ops.sorting import call as sorting
 from itfs.ops.storage import Hints
 
@@ -50,12 +52,19 @@ _MOE_SCHEMA = """Tensor hidden_states, Tensor w1, Tensor w2, Tensor? topk_weight
     int[]? w1_hints=None, str? w2_format=None, int[]? w2_hints=None, Tensor? fc1_zero_point=None,
     Tensor? fc2_zero_point=None, Tensor? fc1_global_scale=None, Tensor? fc2_global_scale=None,
     Tensor? expert_map=None, float? routed_scale=None, bool? weight_on_input=None, Tensor? counts=None,
-    SymInt? expected_rows=None"""
+    SymInt? expected_rows=None, Tensor? logits=None, Tensor? selection_bias=None, str? scores=None,
+    int[]? router=None, float? router_scale=None, Tensor? shared_w1=None, Tensor? shared_w2=None,
+    Tensor? shared_fc1_scale=None, Tensor? shared_fc2_scale=None, Tensor? shared_fc1_zero_point=None,
+    Tensor? shared_fc2_zero_point=None, Tensor? shared_fc1_global_scale=None,
+    Tensor? shared_fc2_global_scale=None, str? shared_w1_format=None, int[]? shared_w1_hints=None,
+    str? shared_w2_format=None, int[]? shared_w2_hints=None, Tensor? shared_weight=None,
+    Tensor? padding=None"""
 _MOE_NAMES = _names(_MOE_SCHEMA)
+_STACKS = ("w1", "w2", "shared_w1", "shared_w2")
 
 
 def _as_numbers(arguments: dict[str, Any]) -> dict[str, Any]:
-    """An operator takes no objects of ours, so a gate and the weights' hints go as names and numbers."""
+    """An operator takes no objects of ours, so a gate, a rule and hints go as names and numbers."""
     plain = {name: arguments.get(name) for name in _MOE_NAMES}
     plain["batch_invariant"] = arguments.get("batch_invariant", False)
     gate = arguments.get("activation", "silu")
@@ -64,7 +73,9 @@ def _as_numbers(arguments: dict[str, Any]) -> dict[str, Any]:
         plain["gate"] = [gate.limit or 0.0, float(gate.limit_after), gate.alpha, gate.up_offset, *caps]
         gate = gate.activation
     plain["activation"] = getattr(gate, "name", gate)
-    for name in ("w1", "w2"):
+    if (rule := arguments.get("router")) is not None:
+        plain["scores"], plain["router"], plain["router_scale"] = _rule_as_numbers(rule)
+    for name in _STACKS:
         if (hints := arguments.get(f"{name}_hints")) is not None:
             flags = int(hints.interleaved), int(hints.split_scales)
             plain[f"{name}_format"], plain[f"{name}_hints"] = (
@@ -77,7 +88,10 @@ def _as_numbers(arguments: dict[str, Any]) -> dict[str, Any]:
 def _from_numbers(**plain: Any) -> None:
     if (numbers := plain.pop("gate", None)) is not None:
         plain["activation"] = _gate(plain["activation"], *numbers)
-    for name in ("w1", "w2"):
+    scores, scale = plain.pop("scores", None), plain.pop("router_scale", None)
+    if scores is not None:
+        plain["router"] = _rule(scores, plain["router"], scale)
+    for name in _STACKS:
         format, hints = plain.pop(f"{name}_format", None), plain.get(f"{name}_hints")
         if hints is not None:
             plain[f"{name}_hints"] = Hints(format, tuple(hints[2:]) or None, bool(hints[0]), bool(hints[1]))
@@ -91,6 +105,38 @@ def _gate(name: str, limit: float, after: float, alpha: float, offset: float, *c
         name, limit=limit or None, limit_after=bool(after), alpha=alpha, up_offset=offset, soft_caps=soft_caps
     )
 
+
+def _rule_as_numbers(rule: Rule) -> tuple[str, list[int], float]:
+    return (
+        rule.scores,
+        [rule.topk, rule.groups, rule.top_groups, rule.group_top, int(rule.normalize)],
+        rule.scale,
+    )
+
+
+def _rule(scores: str, numbers: list[int], scale: float) -> Rule:
+    topk, groups, top_groups, group_top, normalize = numbers
+    return Rule(topk, scores, groups, top_groups, group_top, bool(normalize), scale)
+
+
+@torch.no_grad()
+def _route(logits: Tensor, bias: Tensor | None, padding: Tensor | None, *rule: Any) -> tuple[Tensor, Tensor]:
+    return route(_rule(*rule), logits, bias, padding)
+
+
+def _route_fake(
+    logits: Tensor, bias: Tensor | None, padding: Tensor | None, *rule: Any
+) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], _rule(*rule).topk
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+_library.define(
+    "router(Tensor logits, Tensor? bias, Tensor? padding, str scores, int[] rule, float scale)"
+    " -> (Tensor, Tensor)"
+)
+_library.impl("router", _route, "CompositeExplicitAutograd")
+torch.library.register_fake("itfs::router", _route_fake, lib=_library)
 
 _operator("asm_moe", _MOE_SCHEMA, _from_numbers)
 _operator("fp8_gemm", "Tensor[] lhs, Tensor[] rhs, Tensor(a!) out", gemm.fp8_gemm)
@@ -122,6 +168,17 @@ def moe(traced: bool, caller: str, arguments: dict[str, Any]) -> Tensor:
         else:
             output = run_moe(**arguments)
     return forbid_backward(output, caller, *arguments.values())
+
+
+def router(
+    traced: bool, rule: Rule, logits: Tensor, bias: Tensor | None, padding: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        if traced:
+            weights, ids = torch.ops.itfs.router(logits, bias, padding, *_rule_as_numbers(rule))
+        else:
+            weights, ids = route(rule, logits, bias, padding)
+    return forbid_backward(weights, "Router", logits), ids
 
 
 def scaled_gemm(

@@ -209,7 +209,7 @@ def _check_tokens(arguments: Arguments, max_tokens: int | None) -> None:
     checks.dtype("hidden_states", x, (*checks.HALVES, *checks.BYTES))
     checks.row_strides("hidden_states", x)
     checks.aligned(hidden_states=x)
-    topk = routing.routing_sizes(ids, arguments["topk_weight"], None)["topk"]
+    topk = routing.routing_sizes(ids, arguments["topk_weight"])["topk"]
     checks.shape("topk_ids", ids, [len(x), topk], why=" to match hidden_states")
     if x.dtype in checks.BYTES:
         checks.is_tensor("a8_scale", arguments.get("a8_scale"))

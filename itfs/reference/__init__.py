@@ -11,6 +11,7 @@ from itfs.reference.formulas import (
     mm,
     moe,
     moe_bound,
+    route,
     row_errors,
     worst_row_error,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "mm",
     "moe",
     "moe_bound",
+    "route",
     "row_errors",
     "worst_row_error",
 ]

@@ -10,9 +10,11 @@ from torch.nn import functional
 
 from itfs.abi import Activation
 from itfs.ops import checks, packing, weights
-from itfs.ops.moe.arguments import flattened, stack_of
+from itfs.ops.moe.arguments import flattened, shared_layer, stack_of
 from itfs.ops.moe.checks import output_dtype
 from itfs.ops.moe.gate import Gate, activation_code, gate_of
+from itfs.ops.router.checks import Rule
+from itfs.ops.router.module import Router
 
 # The worst row's relative error on Gaussian data, at models' sizes, by the type of the activations.
 BOUND_16_BIT, BOUND_INT8, BOUND_FP8 = 0.01, 0.05, 0.08
@@ -23,6 +25,11 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
     Activation.RELU2: lambda u: u.relu().square(),
+}
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(torch.softmax, dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda z: functional.softplus(z).sqrt(),
 }
 _ROWS_AT_ONCE = 4096
 
@@ -56,6 +63,10 @@ def moe(*, rounded: bool = False, **case: Any) -> Tensor:
             rows = expert, slice(count)
             out[rows] = _expert(case, expert, _matrices(case, expert), _input_rows(case, rows), rounded)
         return out
+    if rule := case.get("router"):
+        case["topk_weight"], case["topk_ids"] = _route(rule, case["logits"], case.get("selection_bias"))
+        if (padding := case.get("padding")) is not None:
+            case["topk_ids"][padding.flatten()] = -1
     local_ids = _local_ids(case)
     for expert in local_ids[local_ids >= 0].unique().tolist():
         matrices = _matrices(case, expert)
@@ -65,7 +76,18 @@ def moe(*, rounded: bool = False, **case: Any) -> Tensor:
             before, after = (weight, 1) if case.get("weight_on_input") else (1, weight)
             y = _expert(case, expert, matrices, before * _input_rows(case, tokens), rounded)
             out.index_add_(0, tokens, after * y)
-    return out * case.get("routed_scale", 1)
+    out *= case.get("routed_scale", 1)
+    if case.get("shared_w1") is not None:
+        ids = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
+        weight = ids + 1 if case.get("shared_weight") is None else case["shared_weight"].reshape(-1, 1)
+        out += moe(**shared_layer(case), topk_ids=ids, topk_weight=weight, rounded=rounded)
+    return out
+
+
+@torch.no_grad()
+def route(router: Router, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`router(logits)`, for logits [tokens, experts]."""
+    return _route(router._rule, logits, router.selection_bias)
 
 
 def gated(gate: Gate, g: Tensor, u: Tensor) -> Tensor:
@@ -86,8 +108,10 @@ def moe_bound(case: Case, want: Tensor | None = None) -> float:
 
     Given `want`, its reference, this allows for sizes so small that rounding alone passes the bound.
     """
-    dtype = _activation_dtype(flattened(case))
-    bound = BOUND_16_BIT if dtype is None else BOUND_INT8 if dtype == torch.int8 else BOUND_FP8
+    flat = flattened(case)
+    layers = [flat] if flat.get("shared_w1") is None else [flat, shared_layer(flat)]
+    bounds = {None: BOUND_16_BIT, torch.int8: BOUND_INT8}
+    bound = max(bounds.get(_activation_dtype(layer), BOUND_FP8) for layer in layers)
     return bound if want is None else max(bound, 1.25 * worst_row_error(moe(**case, rounded=True), want))
 
 
@@ -126,6 +150,28 @@ def mm(a: Tensor, b: Tensor, alpha: Tensor | float | None = None, **ignored: Any
         row = torch.arange(b.shape[1], device=b.device)
         b = b[:, 32 * (row // 32) + 8 * (row % 4) + row % 32 // 4].transpose(0, 1).flatten(1)
     return a.double() @ b.T * (1.0 if alpha is None else alpha)
+
+
+def _route(rule: Rule, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    z = logits.double()
+    scores = _SCORES[rule.scores](z)
+    biased = scores if bias is None else scores + bias.double()
+    keys = z if bias is None else biased
+    by_group = (keys if rule.group_top == 1 else biased).unflatten(1, (rule.groups, -1))
+    best_groups = _best(by_group.topk(rule.group_top).values.sum(2), rule.top_groups).sort().values
+    members = torch.arange(z.shape[1], device=z.device).view(rule.groups, -1)[best_groups].flatten(1)
+    ids = members.gather(1, _best(keys.gather(1, members), rule.topk))
+    weights = scores.gather(1, ids)
+    if rule.normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    has_nan = biased.isnan().any(1, keepdim=True)
+    ids = torch.where(has_nan, torch.arange(rule.topk, device=z.device), ids)
+    return torch.where(has_nan, torch.nan, weights * rule.scale), ids.int()
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    """The places of each row's largest keys. Of equal ones, the lower comes first."""
+    return keys.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
 def _expert(case: Case, expert: int, matrices: list[Tensor], x: Tensor, rounded: bool) -> Tensor:

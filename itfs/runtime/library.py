@@ -1,5 +1,6 @@
 """Finds a config's library (memory, bundles, disk cache, build) and calls it through ctypes."""
 
+import copy
 import ctypes
 import functools
 import os
@@ -51,6 +52,17 @@ class Library:
             raise Error(f"can't load {path}: {error}") from None
         self.launch: Callable[[bytes], int] = launch  # bytes pass as a pointer; argtypes would only add time
         self.build_id: str = self._dll.itfs_build_id().decode()
+
+    def for_op(self, op: str) -> "Library":
+        """The same file, launching another of its operations."""
+        other = copy.copy(self)
+        try:
+            other._op, other.launch = op, self._dll[f"itfs_{op}"]
+        except AttributeError:
+            raise Error(
+                f"{self.path} was built by a release that has no {op}. Build its bundle again."
+            ) from None
+        return other
 
     def raise_for(self, status: int) -> None:
         if status != Status.OK:

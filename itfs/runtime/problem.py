@@ -22,6 +22,7 @@ class Choice(NamedTuple):
 DEFAULT = Choice()
 _SOME_ADDRESS = 256  # a plan looks only at whether an address is null
 _ALWAYS_PRESENT = ("output", "workspace", "out")
+_LIBRARY_OF = {"router": "sorting"}  # an operation that has no library of its own
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,12 @@ class Problem:
 
     @property
     def config(self) -> Config:
-        return serving(self.op, self.weights, devices.arch_of(self.device))
+        return serving(_LIBRARY_OF.get(self.op, self.op), self.weights, devices.arch_of(self.device))
 
     def library(self, choice: Choice = DEFAULT) -> Library:
         fixed_n_k = (self.sizes["n"], self.sizes["k"]) if choice.fixed_n_k else None
-        return find(replace(self.config, fixed_n_k=fixed_n_k))
+        library = find(replace(self.config, fixed_n_k=fixed_n_k))
+        return library.for_op(self.op) if self.op in _LIBRARY_OF else library
 
     def plan(self, choice: Choice = DEFAULT) -> Plan:
         """Raises ValueError if `choice` can't serve this problem."""

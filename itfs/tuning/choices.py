@@ -29,6 +29,8 @@ _PRESENT = (
     "a_scale",
     "counts",
     "fc1_zero_point",
+    "logits",
+    "shared_w1",
 )
 
 tuned: dict[Key, Entry] = {}

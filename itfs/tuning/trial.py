@@ -17,6 +17,7 @@ from itfs.abi import Dtype, Layout
 from itfs.ops import checks, weights
 from itfs.ops.gemm import call as gemm
 from itfs.ops.moe.launch import run_moe
+from itfs.ops.router.call import route
 from itfs.ops.sorting.checks import BUFFERS
 from itfs.reference import cases
 from itfs.runtime import calls
@@ -90,7 +91,7 @@ class Trial:
         """How many calls are timed together, and the microseconds that one takes by default."""
         sizes, copies = self._problem.sizes, len(self._weight_copies)
         experts = sizes.get("global_experts", sizes.get("experts", 0))
-        is_routed = "topk_ids" in self._problem.present()
+        is_routed = self._is_moe and "counts" not in self._problem.present()
         share_read = min(1, sizes["tokens"] * sizes["topk"] / experts) if is_routed else 1
         cold = self._repeats_until_cold(self._weight_bytes * share_read)
         (time,) = timing.microseconds([self._record(DEFAULT, self._sequence(cold, 0))], self._device, 1)
@@ -129,23 +130,33 @@ class Trial:
 
     @cached_property
     def _want(self) -> Tensor:
-        return self._reference(**self._case)
+        return self._reference(**self._judged_case)
 
     @cached_property
     def _bound_at_these_sizes(self) -> float:
-        return reference.moe_bound(self._case, self._want)
+        return reference.moe_bound(self._judged_case, self._want)
+
+    @cached_property
+    def _judged_case(self) -> Case:
+        """With the router's own choice, since near a tie float64 might choose another expert."""
+        if not (rule := self._case.get("router")):
+            return self._case
+        weight, ids = route(rule, self._case["logits"], self._case.get("selection_bias"), None)
+        return self._case | {"router": None, "topk_weight": weight, "topk_ids": ids}
 
 
 def _moe_case(problem: Problem) -> Case:
     sizes, x = problem.sizes, problem.arguments["hidden_states"]
-    written = ("output", "workspace", "a8", *BUFFERS)
-    case = {name: value for name, value in problem.arguments.items() if name not in written}
+    left_out = ("output", "workspace", "a8", "addend", "padding", *BUFFERS)
+    case = {name: value for name, value in problem.arguments.items() if name not in left_out}
     values = cases.Draw(problem.device, seed=0).normal(*x.shape)
     if x.dtype in checks.HALVES:
         case["hidden_states"] = values.to(x.dtype)
     else:
         block = (1, 128) if sizes["a8_scale_block_stride"] else None
         case["hidden_states"], case["a8_scale"] = weights.quantize(values, x.dtype, block)
+    if case.get("shared_weight") is not None:
+        case["shared_weight"] = torch.ones_like(case["shared_weight"])
     case["workspace"] = torch.empty(problem.plan().workspace_bytes, dtype=torch.uint8, device=problem.device)
     return case | _routing(problem, seed=0)
 
@@ -161,6 +172,10 @@ def _routing(problem: Problem, seed: int) -> dict[str, Tensor]:
         is_local = given["expert_map"] >= 0 if mask is None else mask == 1
         local_first = is_local.int().argsort(descending=True, stable=True)[: sizes["experts"]]
         routing["topk_ids"][0, 0] = local_first[seed % len(local_first)]  # a few tokens might miss this rank
+    if given.get("router"):
+        logits = cases.Draw(problem.device, seed).normal(sizes["tokens"], experts)
+        logits[0, routing["topk_ids"][0, 0]] = 8
+        return {"logits": logits.to(given["logits"].dtype)}
     return routing
 
 

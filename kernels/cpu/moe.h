@@ -2,6 +2,7 @@
 // All between the input and the output is float; only per_tensor_quant_scale quantises.
 #pragma once
 #include "experts.h"
+#include "router.h"
 #include "routing.h"
 #include "threads.h"
 
@@ -17,8 +18,10 @@ struct Slot {
   float weight;
 };
 
+inline int64_t bytes_per_slot(const itfs_moe_args& args) { return args.inter * sizeof(float) + sizeof(Slot); }
+
 inline int64_t scratch_bytes_per_token(const itfs_moe_args& args) {
-  return (args.hidden + int64_t(args.topk) * args.inter) * sizeof(float) + args.topk * sizeof(Slot);
+  return args.hidden * sizeof(float) + (args.topk + bool(args.shared_w1)) * bytes_per_slot(args);
 }
 
 // As many as fit in the memory that 16-bit intermediates of all tokens would take, plus a little.
@@ -26,6 +29,10 @@ inline int chunk_tokens(const itfs_moe_args& args) {
   constexpr int64_t kMostTokens = 4096, kSpareBytes = 15 << 20;
   const int64_t budget = int64_t(args.tokens) * args.topk * (args.inter + args.hidden) * 2 + kSpareBytes;
   return least(least(args.tokens, kMostTokens), budget / scratch_bytes_per_token(args));
+}
+
+inline int64_t chunk_bytes(const itfs_moe_args& args) {
+  return chunk_tokens(args) * scratch_bytes_per_token(args);
 }
 
 // Sets `to` to `count` values of an optional bias, which lie `step` apart.
@@ -49,29 +56,33 @@ inline void smooth(float* values, int count, const void* scale, int dtype, int64
   best_loops().multiply(values, factors, count);
 }
 
+// The slots of some tokens, among the routed experts or with the shared one.
 class Chunk {
  public:
-  Chunk(const itfs_moe_args& args, int first_token, int tokens)
+  // `scratch` has bytes_per_slot() for each of them.
+  Chunk(const itfs_moe_args& args, int first_token, int tokens, void* scratch)
       : args(args),
         first_token(first_token),
         tokens(tokens),
-        outputs(static_cast<float*>(args.workspace)),
-        activated(outputs + int64_t(tokens) * args.hidden),
+        activated(static_cast<float*>(scratch)),
         slots(reinterpret_cast<Slot*>(activated + int64_t(tokens) * args.topk * args.inter)) {}
 
-  template <class Slots> void run(const Slots& routing, int threads) {
+  template <class Slots> void compute_h(const Slots& routing, int threads) {
     sort(routing);
     const int row_tiles = first_tile[args.experts];
-    const int width1 = tile_width(kTileColumns / (args.gated ? 2 : 1), args.inter, row_tiles, threads);
-    parallel_for(threads, row_tiles * blocks_of(args.inter, width1), [&](int64_t task) {
-      const int column = task / row_tiles * width1;
-      fc1(tile_at(task % row_tiles), column, least(width1, args.inter - column));
+    const int width = tile_width(kTileColumns / (args.gated ? 2 : 1), args.inter, row_tiles, threads);
+    parallel_for(threads, row_tiles * blocks_of(args.inter, width), [&](int64_t task) {
+      const int column = task / row_tiles * width;
+      fc1(tile_at(task % row_tiles), column, least(width, args.inter - column));
     });
-    // Every input row has been read by now, so the output may be the input.
-    const int width2 = tile_width(kTileColumns, args.hidden, 1, threads);
-    parallel_for(threads, blocks_of(args.hidden, width2),
-                 [&](int64_t task) { combine(task * width2, least(width2, args.hidden - task * width2)); });
   }
+
+  // Adds some columns of the weighted results to `totals`, [tokens, width], in the order of the experts.
+  void add_results(int column, int width, float* totals) const {
+    for (int index = 0; index < first_tile[args.experts]; ++index) fc2(tile_at(index), column, width, totals);
+  }
+
+  void* scratch_end() const { return slots + int64_t(tokens) * args.topk; }
 
  private:
   struct Tile {
@@ -89,8 +100,8 @@ class Chunk {
     }
     routing.for_each_slot(first_token, tokens, args.topk, [&](int token, int slot, int expert) {
       const int64_t index = token * args.topk_weight_stride + slot;
-      slots[next[expert]++] = {token,
-                               args.counts ? 1 : read_float(args.topk_weight, args.topk_weight_dtype, index)};
+      slots[next[expert]++] = {
+          token, args.topk_weight ? read_float(args.topk_weight, args.topk_weight_dtype, index) : 1};
     });
   }
 
@@ -175,37 +186,63 @@ class Chunk {
     }
   }
 
-  // One task owns some columns of all tokens and adds the experts in order, whatever the thread count.
-  void combine(int column, int width) const {
-    float* totals = outputs + int64_t(column) * tokens;
-    __builtin_memset(totals, 0, tokens * width * sizeof(float));
-    for (int index = 0; index < first_tile[args.experts]; ++index) fc2(tile_at(index), column, width, totals);
-    const float routed_scale = args.routed_scale ? args.routed_scale : 1;
-    for (int t = 0; t < tokens; ++t) {
-      const int64_t index = (first_token + t) * args.output_stride + column;
-      write_row(args.output, args.output_dtype, index, totals + t * width, width, routed_scale);
-    }
-  }
-
   float* activated_row(int slot) const { return activated + int64_t(slot) * args.inter; }
 
   const itfs_moe_args& args;
   const int first_token, tokens;
-  float* const outputs;    // tokens * hidden
   float* const activated;  // [slots, inter]
   Slot* const slots;       // sorted by expert
   int first_slot[kMaxExperts + 1], first_tile[kMaxExperts + 1];
 };
 
+inline void write_output(const itfs_moe_args& args, int64_t token, int column, int width, float* totals) {
+  for (int i = 0; args.addend && i < width; ++i)
+    totals[i] += read_float(args.addend, args.output_dtype, token * args.addend_stride + column + i);
+  write_row(args.output, args.output_dtype, token * args.output_stride + column, totals, width, 1);
+}
+
+template <class Slots>
+void run_chunk(const itfs_moe_args& args, const Slots& routing, int first_token, int tokens) {
+  const int threads = thread_count(args.device);
+  const itfs_moe_args shared_args = shared_layer(args);
+  float* const outputs = static_cast<float*>(args.workspace);
+  Chunk routed(args, first_token, tokens, outputs + int64_t(tokens) * args.hidden);
+  Chunk shared(shared_args, first_token, tokens, routed.scratch_end());
+  routed.compute_h(routing, threads);
+  if (args.shared_w1) shared.compute_h(OneExpert{0}, threads);
+
+  // Every input row has been read by now, so the output may be the input. One task owns some columns of all
+  // tokens, so the order of a sum does not depend on the thread count.
+  const int task_width = tile_width(kTileColumns, args.hidden, 1, threads);
+  parallel_for(threads, blocks_of(args.hidden, task_width), [&](int64_t task) {
+    const int column = task * task_width, width = least(task_width, args.hidden - column);
+    float* totals = outputs + int64_t(column) * tokens;
+    __builtin_memset(totals, 0, tokens * width * sizeof(float));
+    routed.add_results(column, width, totals);
+    for (int i = 0; args.routed_scale && i < tokens * width; ++i) totals[i] *= args.routed_scale;
+    if (args.shared_w1) shared.add_results(column, width, totals);
+    for (int t = 0; t < tokens; ++t) write_output(args, first_token + t, column, width, totals + t * width);
+  });
+}
+
 template <class Slots> void run_chunks(const itfs_moe_args& args, const Slots& routing) {
-  const int threads = thread_count(args.device), chunk = chunk_tokens(args);
+  const int chunk = chunk_tokens(args);
   for (int token = 0; token < args.tokens; token += chunk)
-    Chunk(args, token, least(chunk, args.tokens - token)).run(routing, threads);
+    run_chunk(args, routing, token, least(chunk, args.tokens - token));
+}
+
+// The call with the router's choice, which lies behind the chunks' scratch, in place of its logits.
+inline itfs_moe_args with_routing(itfs_moe_args args) {
+  float* weights = static_cast<float*>(args.workspace) + chunk_bytes(args) / sizeof(float);
+  int32_t* ids = reinterpret_cast<int32_t*>(weights + int64_t(args.tokens) * args.topk);
+  route(args, id_count(args), weights, ids);
+  args.topk_weight = weights, args.topk_weight_dtype = ITFS_DTYPE_FP32, args.topk_weight_stride = args.topk;
+  args.topk_ids = ids, args.topk_ids_dtype = ITFS_DTYPE_INT32, args.topk_ids_stride = args.topk;
+  return args;
 }
 
 inline int run_routed(const itfs_moe_args& args) {
-  const int global_experts = args.expert_mask || args.expert_map ? args.global_experts : args.experts;
-  Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, global_experts);
+  Routing routing(args.topk_ids, args.topk_ids_dtype, args.topk_ids_stride, id_count(args));
   ITFS_TRY(args.expert_map ? routing.apply_map(args.expert_map, args.expert_map_dtype, args.experts)
                            : routing.apply_mask(args.expert_mask, args.expert_mask_dtype));
   ITFS_REQUIRE(routing.local_experts == args.experts,
@@ -216,6 +253,7 @@ inline int run_routed(const itfs_moe_args& args) {
     routing.for_each_slot(0, args.tokens, args.topk, [&](int, int, int expert) { chosen[expert] = true; });
     for (int expert = 0; expert < args.experts; ++expert)
       if (chosen[expert]) ITFS_TRY(check_zero_points(args, expert));
+    if (args.shared_w1) ITFS_TRY(check_zero_points(shared_layer(args), 0));
   }
   run_chunks(args, routing);
   return ITFS_STATUS_OK;
@@ -245,11 +283,13 @@ inline int run_batched(const itfs_moe_args& args) {
 namespace itfs {
 
 inline int64_t workspace_bytes(const itfs_moe_args& args) {
-  return cpu::chunk_tokens(args) * cpu::scratch_bytes_per_token(args);
+  const int64_t routed_pairs = args.logits ? int64_t(args.tokens) * args.topk : 0;
+  return cpu::chunk_bytes(args) + routed_pairs * (sizeof(float) + sizeof(int32_t));
 }
 
 inline int run(const itfs_moe_args& args) {
-  return args.counts ? cpu::run_batched(args) : cpu::run_routed(args);
+  if (args.counts) return cpu::run_batched(args);
+  return cpu::run_routed(args.logits ? cpu::with_routing(args) : args);
 }
 
 }  // namespace itfs

@@ -45,7 +45,7 @@ struct Routing {
   }
 
   int expert(int64_t token, int slot) const {
-    const int64_t id = read_integer(ids, ids_dtype, token * ids_stride + slot);
+    const int64_t id = ids ? read_integer(ids, ids_dtype, token * ids_stride + slot) : 0;
     return id >= 0 && id < global_experts ? local_index[id] : kSkipped;
   }
 
@@ -57,7 +57,7 @@ struct Routing {
   }
 };
 
-// The routing of rows that are grouped by expert already.
+// The routing of a shared expert, and of rows that are grouped by expert already.
 struct OneExpert {
   int expert;
 

@@ -1,5 +1,6 @@
-// moe_sorting on the CPU: a counting sort.
+// moe_sorting on the CPU, as a counting sort, and the router alone.
 #pragma once
+#include "router.h"
 #include "routing.h"
 
 namespace itfs {
@@ -34,8 +35,9 @@ inline int run(const itfs_sorting_args& args) {
   return ITFS_STATUS_OK;
 }
 
-inline int run(const itfs_router_args&) {
-  return fail(ITFS_STATUS_BAD_ARGUMENT, "this library has no router");
+inline int run(const itfs_router_args& args) {
+  cpu::route(args, args.experts, static_cast<float*>(args.topk_weight), static_cast<int32_t*>(args.topk_ids));
+  return ITFS_STATUS_OK;
 }
 
 }  // namespace itfs

@@ -119,7 +119,7 @@ inline int check_routed_sizes(const itfs_moe_args& a) {
                "weight_on_input can't go with per_tensor_quant_scale");
   ITFS_REQUIRE(!a.logits || !(a.topk_ids || a.topk_weight),
                "with logits, topk_ids and topk_weight must be NULL");
-  ITFS_REQUIRE(a.logits || !a.selection_bias, "selection_bias needs logits");
+  ITFS_REQUIRE(a.logits || !(a.selection_bias || a.padding), "selection_bias and padding need logits");
   return a.logits ? check_router_sizes(a, id_count(a)) : 0;
 }
 

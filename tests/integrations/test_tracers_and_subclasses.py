@@ -52,7 +52,16 @@ def with_buffers(layer, x, topk_weight, topk_ids, **buffers):
     return twin(x, topk_weight, topk_ids)
 
 
+def router_weights(logits, padding):
+    return itfs.Router(3, scores="sigmoid", groups=2)(logits, padding=padding)[0]
+
+
+def router_case(seed):
+    return {"logits": cases.Draw("cpu", seed).normal(5, 8), "padding": torch.arange(5) == 4}
+
+
 OPERATIONS = {
+    "Router": (router_weights, router_case),
     "MoE": (partial(with_buffers, layer_of(cases.moe_case("nvfp4"))), layer_case),
     "asm_moe": (itfs.asm_moe, moe_case),
     "asm_moe, 8-bit input": (itfs.asm_moe, partial(cases.moe_case, "fp8_input")),

@@ -54,7 +54,7 @@ def test_the_table_of_modes_is_what_the_libraries_plan():
     assert TABLE.search((DOCS / "modes.md").read_text())[0] == modes_table()
 
 
-@pytest.mark.parametrize("page", ["moe", "layer"])
+@pytest.mark.parametrize("page", ["moe", "layer", "router"])
 def test_the_example_runs(page):
     (example,) = re.findall(r"```python\n(import .*?)```", (DOCS / f"api/{page}.md").read_text(), re.DOTALL)
     exec(example, {})

@@ -1,7 +1,7 @@
 """A layer on rows that are grouped by expert already, as DeepEP's low-latency dispatch leaves them.
 
 It is private, for the engines' plugins. Their dispatch and combine do the routing, so a layer's expert
-map, routed_scale and weight_on_input play no part here.
+map, routed_scale, weight_on_input, router and shared expert play no part here.
 """
 
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from itfs.ops import checks
+from itfs.ops.moe.arguments import SHARED
 from itfs.ops.moe.launch import Tensors, launch
 from itfs.ops.moe.layer import MoE, check_x_scale, in_layer_terms
 
 _PER_CALL = ("hidden_states", "counts", "output", "workspace", "a8_scale")
-_ROUTING = ("expert_mask", "expert_map", "routed_scale", "weight_on_input")
+_ROUTING = ("expert_mask", "expert_map", "routed_scale", "weight_on_input", *SHARED)
 
 
 def batched_moe(

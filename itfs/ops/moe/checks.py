@@ -1,6 +1,7 @@
 """A layer's contract: turns its arguments into a Problem, or raises an error that names one."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from itfs.limits import MAX_EXPERTS, MAX_GLOBAL_EXPERTS, MAX_TOKENS
 from itfs.ops import checks, routing
 from itfs.ops.checks import ceil_div
 from itfs.ops.moe.arguments import OPTIONS, Arguments, flattened, stack_of
-from itfs.ops.moe.gate import activation_code, gate_numbers, gate_of, positive
+from itfs.ops.moe.gate import activation_code, gate_numbers, gate_of
+from itfs.ops.router.checks import router_sizes
 from itfs.ops.storage import Storage, format_of, row_bytes
 from itfs.runtime.memo import call_cache
 from itfs.runtime.problem import Problem
@@ -25,17 +27,32 @@ _warned: dict[Storage, bool] = call_cache()
 
 
 def moe_problem(arguments: Arguments) -> Problem:
-    """`arguments` are run_moe's by name; optional ones may be left out."""
-    arguments = flattened(arguments)
-    batched = arguments.get("counts") is not None
-    required = REQUIRED[:3] if batched else REQUIRED
+    """`arguments` are run_moe's by name, but for a shared expert's; optional ones may be left out."""
+    flat = flattened(arguments)
+    if flat.get("counts") is not None:
+        return _problem(flat, (), _batch_sizes)
+    return _problem(flat, ["logits"] if flat.get("router") else REQUIRED[3:], _routing_sizes)
+
+
+def one_expert_problem(flat: dict[str, Any]) -> Problem:
+    """A call with no routing: every token goes to the one expert."""
+    for name in ("w1", "w2"):
+        if flat[name].ndim < 3 or len(flat[name]) != 1:
+            raise ValueError(f"{name} must be one expert, [1, rows, columns], got {list(flat[name].shape)}.")
+    return _problem(flat, (), lambda arguments, experts: {"tokens": len(flat["hidden_states"]), "topk": 1})
+
+
+def _problem(
+    arguments: dict[str, Any], routed_by: Sequence[str], routing_sizes: Callable[[Arguments, int], Sizes]
+) -> Problem:
+    batched, required = arguments.get("counts") is not None, (*REQUIRED[:3], *routed_by)
     tensors = dict.fromkeys(required) | {k: v for k, v in arguments.items() if k not in OPTIONS}
     device = checks.same_device(tensors, required)
     x = arguments["hidden_states"]
     checks.rank("hidden_states", x, *["experts"] * batched, "tokens", "hidden")
     w1, w2 = _matching_stacks(arguments)
     sizes = _weight_sizes(arguments, w1, w2)
-    sizes |= (_batch_sizes if batched else _routing_sizes)(arguments, w1.shape[0])
+    sizes |= routing_sizes(arguments, w1.shape[0])
     sizes |= _input_sizes(w1.format, arguments)
     sizes |= output_sizes(arguments)
     sizes |= _smooth_and_bias_sizes(arguments, w1, w2)
@@ -140,10 +157,8 @@ def _warn_of_split_blocks(w1: Storage) -> None:
 
 
 def _routing_sizes(arguments: Arguments, experts: int) -> Sizes:
-    topk_ids, mask, places = arguments["topk_ids"], arguments.get("expert_mask"), arguments.get("expert_map")
-    sizes: Sizes = {**routing.routing_sizes(topk_ids, arguments["topk_weight"], mask)}
-    tokens = arguments["hidden_states"].shape[0]
-    checks.shape("topk_ids", topk_ids, [tokens, topk_ids.shape[1]], why=" to match hidden_states")
+    mask, places = arguments.get("expert_mask"), arguments.get("expert_map")
+    sizes: Sizes = {**routing.mask_sizes(mask)}
     if mask is not None:
         checks.size("The length of expert_mask", mask.shape[0], experts, MAX_GLOBAL_EXPERTS)
         sizes["global_experts"] = mask.shape[0]
@@ -155,9 +170,24 @@ def _routing_sizes(arguments: Arguments, experts: int) -> Sizes:
         checks.dense("expert_map", places)
         checks.size("The length of expert_map", len(places), 1, MAX_GLOBAL_EXPERTS)
         sizes |= {"global_experts": len(places), "expert_map_dtype": checks.dtype_code(places)}
-    if (scale := positive("routed_scale", arguments.get("routed_scale", 1))) != 1:
+    sizes |= _choice_sizes(arguments, sizes.get("global_experts", experts))
+    if (scale := checks.positive("routed_scale", arguments.get("routed_scale", 1))) != 1:
         sizes["routed_scale"] = scale
     sizes["weight_on_input"] = checks.flag("weight_on_input", arguments.get("weight_on_input", False))
+    return sizes
+
+
+def _choice_sizes(arguments: Arguments, ids: int) -> Sizes:
+    """Of the logits, or of the routing that the caller has made."""
+    tokens = arguments["hidden_states"].shape[0]
+    if rule := arguments.get("router"):
+        why = ", a row for each token and a column for each global expert"
+        checks.shape("logits", arguments["logits"], [tokens, ids], why=why)
+        return router_sizes(rule, arguments)
+    if arguments.get("padding") is not None:
+        raise ValueError("padding must be None without logits. Give such a token the ids -1.")
+    sizes = routing.routing_sizes(topk_ids := arguments["topk_ids"], arguments["topk_weight"])
+    checks.shape("topk_ids", topk_ids, [tokens, topk_ids.shape[1]], why=" to match hidden_states")
     return sizes
 
 

@@ -2,13 +2,11 @@
 
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
-from numbers import Real
 
 from itfs.abi import Activation
 from itfs.ops import checks
 
 _ACTIVATIONS = {known.name.replace("_", ""): known for known in Activation}  # enums spell it GeluTanh
-_SMALLEST, _LARGEST = 2.0**-126, 2.0**127  # the kernels take these numbers as float32
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,8 @@ class Gate:
             ("activation", name),
             ("limit", _optional("limit", self.limit)),
             ("limit_after", bool(checks.flag("limit_after", self.limit_after))),
-            ("alpha", positive("alpha", self.alpha)),
-            ("up_offset", _finite("up_offset", self.up_offset)),
+            ("alpha", checks.positive("alpha", self.alpha)),
+            ("up_offset", checks.finite("up_offset", self.up_offset)),
             ("soft_caps", caps),
         ):
             object.__setattr__(self, field, value)
@@ -75,19 +73,5 @@ def activation_code(activation: object) -> Activation:
     raise ValueError(f"activation must be {accepted}, got {name!r}.")
 
 
-def positive(name: str, value: object) -> float:
-    if (number := _finite(name, value)) < _SMALLEST:
-        raise ValueError(f"{name} must be positive, got {value!r}.")
-    return number
-
-
 def _optional(name: str, value: object) -> float | None:
-    return None if value is None else positive(name, value)
-
-
-def _finite(name: str, value: object) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a Python number, got {value!r}.")
-    if not -_LARGEST <= float(value) <= _LARGEST:
-        raise ValueError(f"{name} must be finite in float32, got {value!r}.")
-    return float(value)
+    return None if value is None else checks.positive(name, value)

@@ -8,17 +8,16 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from itfs import abi
 from itfs.ops import checks, routing
 from itfs.ops.moe.arguments import OPTIONS, flattened
-from itfs.ops.moe.checks import moe_problem, output_dtype
+from itfs.ops.moe.block import block_of
+from itfs.ops.moe.checks import output_dtype
 from itfs.ops.sorting import call as sorting
 from itfs.ops.sorting.checks import BUFFERS, check_buffers
 from itfs.runtime import calls, memory, tracing
 from itfs.runtime.call_cache import CallCache
 from itfs.runtime.memory import SUSPECT_BELOW, address
 from itfs.runtime.shortcuts import allocator, lender, mark_written
-from itfs.tuning import choices
 
 _LEADING = ("hidden_states", "w1", "output", "workspace")
 
@@ -120,14 +119,13 @@ def _frozen(value: object) -> object:
 
 
 def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
-    problem, names = moe_problem(arguments), tuple(arguments)[:count]
+    block, names = block_of(arguments), tuple(arguments)[:count]
     x, output, workspace = (arguments[name] for name in ("hidden_states", "output", "workspace"))
     memory.require_all(arguments)
     buffers = [arguments.get(name) for name in BUFFERS]
     if sorts := any(buffer is not None for buffer in buffers):
         check_buffers(buffers, arguments["topk_ids"], _global_experts(arguments))
-    choice = calls.choose(problem, choices.lookup)
-    needed = problem.plan(choice).workspace_bytes
+    call, launch, inputs, needed = block.launcher()
     if workspace is not None:
         checks.dense("workspace", workspace)
         if workspace.nbytes < needed and x.numel():
@@ -135,15 +133,13 @@ def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
                 f"workspace must hold at least {needed} bytes, got {workspace.nbytes}. "
                 "itfs.moe_workspace_size gives the size, as does MoE.workspace_size."
             )
-    inputs = [name for name in problem.present() if name not in ("output", "workspace")]
-    call = calls.prepare(problem, choice, workspace_bytes=needed)
-    take_workspace, give_workspace = lender(needed, problem.device)
+    take_workspace, give_workspace = lender(needed, x.device)
     return _Prepared(
         call=call,
-        launch=calls.launcher(call, abi.MOE, (*inputs, "output", "workspace", "stream")),
+        launch=launch,
         names=names,
         inputs=itemgetter(*map(names.index, inputs)),
-        new_output=allocator(x.shape, output_dtype(x, output), problem.device),
+        new_output=allocator(x.shape, output_dtype(x, output), x.device),
         take_workspace=take_workspace,
         give_workspace=give_workspace,
         workspace_bytes=needed,

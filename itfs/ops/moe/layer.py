@@ -11,15 +11,36 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from itfs.limits import MAX_TOKENS, MAX_TOPK
 from itfs.ops import checks
-from itfs.ops.moe.arguments import OPTIONS, STACKS, flattened, stack_of
-from itfs.ops.moe.checks import moe_problem
+from itfs.ops.moe.arguments import OPTIONS, SHARED, SHARED_STACKS, STACKS, flattened, stack_of
+from itfs.ops.moe.block import Block, block_of
 from itfs.ops.moe.gate import Gate, gate_of
 from itfs.ops.moe.launch import Tensors, launch
+from itfs.ops.router.checks import Rule
+from itfs.ops.router.module import Router, moved, one_per_row
 from itfs.ops.weight_stack import Weights
-from itfs.runtime.problem import Problem
 
-_PER_CALL = ("hidden_states", "topk_ids", "output", "workspace", "topk_weight", "a8_scale")
-_FIXED = (*OPTIONS, *STACKS[1], *STACKS[2], "w1_bias", "w2_bias", "expert_mask", "expert_map")
+_WITH_IDS = (
+    "hidden_states",
+    "topk_ids",
+    "output",
+    "workspace",
+    "topk_weight",
+    "a8_scale",
+    "shared_weight",
+    "padding",
+)
+_WITH_LOGITS = ("hidden_states", "logits", "output", "workspace", "selection_bias", *_WITH_IDS[5:])
+_FIXED = (
+    *OPTIONS,
+    *STACKS[1],
+    *STACKS[2],
+    "w1_bias",
+    "w2_bias",
+    "expert_mask",
+    "expert_map",
+    "shared",
+    *SHARED,
+)
 
 
 class MoE(torch.nn.Module):
@@ -27,6 +48,8 @@ class MoE(torch.nn.Module):
 
     Its buffers are the caller's own tensors, so it sees weights that are updated in place.
     """
+
+    router: Router | None
 
     def __init__(
         self,
@@ -42,8 +65,12 @@ class MoE(torch.nn.Module):
         batch_invariant: bool = False,
         weight_on_input: bool = False,
         routed_scale: float = 1.0,
+        router: Router | None = None,
+        shared: tuple[Tensor | Weights, Tensor | Weights] | None = None,
     ) -> None:
         super().__init__()
+        if router is not None and not isinstance(router, Router):
+            raise TypeError(f"router must be an itfs.Router, got {type(router).__name__}.")
         flat = flattened(
             {
                 "w1": w1,
@@ -57,9 +84,11 @@ class MoE(torch.nn.Module):
                 "batch_invariant": batch_invariant,
                 "weight_on_input": weight_on_input,
                 "routed_scale": routed_scale,
+                "shared": shared,
             }
         )
-        _empty_problem(flat)
+        _empty_block(flat, router)
+        (self.__dict__ if router is None else self._modules)["router"] = router
         self._options = {name: value for name, value in flat.items() if name in OPTIONS}
         self._options["routed_scale"] = float(routed_scale)
         for name, tensor in flat.items():
@@ -79,16 +108,45 @@ class MoE(torch.nn.Module):
         topk_weight: Tensor | None = None,
         topk_ids: Tensor | None = None,
         *,
+        logits: Tensor | None = None,
+        shared_weight: Tensor | None = None,
+        padding: Tensor | None = None,
         x_scale: Tensor | None = None,
         output: Tensor | None = None,
         workspace: Tensor | None = None,
     ) -> Tensor:
-        """x is [..., H], and the routing [..., k]. 8-bit x needs x_scale."""
+        """x is [..., H]. Give the routing, [..., k], or the router's logits. 8-bit x needs x_scale."""
         if getattr(x, "ndim", 2) != 2:
-            return self._forward_flat(x, topk_weight, topk_ids, x_scale, output, workspace)
+            checks.is_tensor("x", x)
+            if not x.ndim:
+                raise ValueError("x must be [..., hidden], got a scalar.")
+            result = MoE.forward(
+                self,
+                _rows("x", x, x),
+                _rows("topk_weight", topk_weight, x),
+                _rows("topk_ids", topk_ids, x),
+                logits=_rows("logits", logits, x),
+                shared_weight=one_per_row(shared_weight, x),
+                padding=one_per_row(padding, x),
+                x_scale=_rows("x_scale", x_scale, x),
+                output=None if output is None else _output_rows(output, x),
+                workspace=workspace,
+            )
+            return result.view(x.shape) if output is None else output
         try:
-            tensors = (x, topk_ids, output, workspace, topk_weight, x_scale, *self._buffers.values())
-            return launch(tensors, self._key, self._named, "MoE")
+            rest = (x_scale, shared_weight, padding, *self._buffers.values())
+            if logits is None:
+                return launch(
+                    (x, topk_ids, output, workspace, topk_weight, *rest), self._key, self._named, "MoE"
+                )
+            if (router := self._modules.get("router")) is None:
+                raise ValueError(
+                    "logits must be None in a layer with no router: give topk_weight and topk_ids."
+                )
+            if topk_weight is not None or topk_ids is not None:
+                raise ValueError("topk_weight and topk_ids must be None with logits: give one or the other.")
+            tensors = (x, logits, output, workspace, router._buffers["selection_bias"], *rest)
+            return launch(tensors, (self._key, router._rule), self._named_with_logits, "MoE")
         except (TypeError, ValueError) as error:
             raise in_layer_terms(error) from None
 
@@ -98,6 +156,9 @@ class MoE(torch.nn.Module):
         topk_weight: Tensor | None = None,
         topk_ids: Tensor | None = None,
         *,
+        logits: Tensor | None = None,
+        shared_weight: Tensor | None = None,
+        padding: Tensor | None = None,
         x_scale: Tensor | None = None,
         output: Tensor | None = None,
         workspace: Tensor | None = None,
@@ -107,20 +168,23 @@ class MoE(torch.nn.Module):
         Backward hooks don't: there is no backward pass.
         """
         state = self.__dict__
-        if (
-            is_dynamo_compiling() or type(x) is not Tensor or x.ndim != 2
+        plain = not (
+            is_dynamo_compiling() or type(x) is not Tensor
             or state["_forward_hooks"] or state["_forward_pre_hooks"]
             or _global_forward_hooks or _global_forward_pre_hooks
             or "_compiled_call_impl" in state or "forward" in state
-        ):  # fmt: skip
-            return super().__call__(
-                x, topk_weight, topk_ids, x_scale=x_scale, output=output, workspace=workspace
-            )
-        try:
-            tensors = [x, topk_ids, output, workspace, topk_weight, x_scale, *state["_buffers"].values()]
-            return launch(tensors, state["_key"], self._named, "MoE")
-        except (TypeError, ValueError) as error:
-            raise in_layer_terms(error) from None
+        )  # fmt: skip
+        return (self.forward if plain else super().__call__)(
+            x,
+            topk_weight,
+            topk_ids,
+            logits=logits,
+            shared_weight=shared_weight,
+            padding=padding,
+            x_scale=x_scale,
+            output=output,
+            workspace=workspace,
+        )
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass may have a `forward` of its own, with other arguments, so it takes Module's way."""
@@ -140,54 +204,60 @@ class MoE(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def workspace_size(self, tokens: int, topk: int) -> int:
-        """The bytes of workspace for a call of these sizes, or with fewer tokens."""
+    def workspace_size(self, tokens: int, topk: int | None = None) -> int:
+        """The bytes of workspace for a call of these sizes, or with fewer tokens. topk is the router's."""
+        if topk is None:
+            if self.router is None:
+                raise ValueError("topk must be given in a layer with no router.")
+            topk = self.router.topk
         checks.size("tokens", tokens, 0, MAX_TOKENS)
         checks.size("topk", topk, 1, MAX_TOPK)
-        return _empty_problem(self._arguments()).resized(tokens=tokens, topk=topk).plan().workspace_bytes
+        routers = [None, self.router] if self.router and self.router.topk == topk else [None]
+        blocks = (_empty_block(self._arguments(), router) for router in routers)
+        return max(block.resized(tokens, topk).workspace_bytes() for block in blocks)
 
     def extra_repr(self) -> str:
-        problem = _empty_problem(self._arguments())
+        problem = _empty_block(self._arguments(), None).routed
         sizes = ", ".join(f"{name}={problem.sizes[name]}" for name in ("experts", "hidden", "inter"))
-        return f"{problem.weights}, {sizes}, {self._options['activation']}"
+        shared = ", a shared expert" * ("shared_w1" in self._buffers)
+        return f"{problem.weights}, {sizes}{shared}, {self._options['activation']}"
 
     def _arguments(self) -> dict[str, Any]:
         """The flat arguments that every call has."""
         return {**self._buffers, **self._options}
 
     def _named(self, tensors: Tensors, key: str) -> dict[str, Any]:
-        per_call = dict(zip(_PER_CALL, tensors, strict=False))
+        return self._with_own(dict(zip(_WITH_IDS, tensors, strict=False)))
+
+    def _named_with_logits(self, tensors: Tensors, key: tuple[str, Rule]) -> dict[str, Any]:
+        return self._with_own(dict(zip(_WITH_LOGITS, tensors, strict=False))) | {"router": key[1]}
+
+    def _with_own(self, per_call: dict[str, Any]) -> dict[str, Any]:
         check_x_scale(per_call["hidden_states"], per_call["a8_scale"])
         return per_call | self._arguments()
 
-    def _forward_flat(
-        self, x: Tensor, weight: Any, ids: Any, x_scale: Any, output: Any, workspace: Any
-    ) -> Tensor:
-        checks.is_tensor("x", x)
-        if not x.ndim:
-            raise ValueError("x must be [..., hidden], got a scalar.")
-        result = self.forward(
-            _rows("x", x, x),
-            _rows("topk_weight", weight, x),
-            _rows("topk_ids", ids, x),
-            x_scale=_rows("x_scale", x_scale, x),
-            output=None if output is None else _output_rows(output, x),
-            workspace=workspace,
-        )
-        return result.view(x.shape) if output is None else output
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """torch converts modules through this. A cast reaches only biases and 16-bit weights."""
-        plain = () if "fc1_scale" in self._buffers else ("w1", "w2")
+        stacks = (*STACKS.values(), *SHARED_STACKS.values())
+        plain = [names.values for names in stacks if names.scale not in self._buffers]
         cast = [self._buffers.get(name) for name in ("w1_bias", "w2_bias", *plain)]
 
         def convert(tensor: Tensor) -> Tensor:
-            sample = fn(tensor.new_empty(0))
-            if sample.dtype == tensor.dtype or any(tensor is other for other in cast):
-                return fn(tensor)
-            return tensor.to(sample.device)
+            return fn(tensor) if any(tensor is other for other in cast) else moved(tensor, fn)
 
         return super()._apply(convert, recurse)
+
+
+def shares_launches(layer: MoE) -> bool:
+    """Whether a GPU runs the layer's shared expert in the routed experts' launches, given few tokens."""
+    flat = layer._arguments()
+    if (
+        "shared_w1" not in flat
+        or flat["weight_on_input"]
+        or flat.keys() & {"expert_mask", "w1_bias", "w2_bias"}
+    ):
+        return False
+    return _empty_block(flat, None).shared is None
 
 
 def check_x_scale(x: object, x_scale: object) -> None:
@@ -201,25 +271,27 @@ def in_layer_terms(error: Exception) -> Exception:
     return error
 
 
-def _empty_problem(flat: dict[str, Any]) -> Problem:
+def _empty_block(flat: dict[str, Any], router: Router | None) -> Block:
     """A call with no tokens, which checks all that the layer holds."""
     try:
-        return moe_problem(flat | _no_tokens(flat))
+        return block_of(flat | _no_tokens(flat, router))
     except (TypeError, ValueError) as error:
-        error.args = (str(error).replace("w1 and hidden_states", "w1").replace("hidden_states", "w1"),)
+        name = "the routed experts" if str(error).startswith("In shared") else "w1"
+        error.args = (str(error).replace("w1 and hidden_states", "w1").replace("hidden_states", name),)
         raise
 
 
-def _no_tokens(flat: dict[str, Any]) -> dict[str, Tensor]:
+def _no_tokens(flat: dict[str, Any], router: Router | None) -> dict[str, Any]:
     checks.is_tensor("w1", w1 := flat["w1"])
     hidden = stack_of(flat, 1)[0].shape[2]
-    dtypes = (getattr(flat.get(name), "dtype", None) for name in ("w1", "w1_bias", "w2_bias"))
+    dtypes = (getattr(flat.get(name), "dtype", None) for name in ("w1", "w1_bias", "w2_bias", "shared_w1"))
     dtype = next((dtype for dtype in dtypes if dtype in checks.HALVES), torch.bfloat16)
-    return {
-        "hidden_states": w1.new_empty(0, hidden, dtype=dtype),
-        "topk_weight": w1.new_empty(0, 1, dtype=torch.float32),
-        "topk_ids": w1.new_empty(0, 1, dtype=torch.int32),
-    }
+    x = w1.new_empty(0, hidden, dtype=dtype)
+    if router is None:
+        return {"hidden_states": x, "topk_weight": x[:, :1], "topk_ids": x[:, :1].int()}
+    tables = (flat.get(name) for name in ("expert_mask", "expert_map"))
+    ids = next((table.numel() for table in tables if isinstance(table, Tensor)), len(w1))
+    return {"hidden_states": x, "router": router, "logits": x.new_empty(0, ids)}
 
 
 def _rows(name: str, tensor: Any, x: Tensor) -> Any:

@@ -46,7 +46,7 @@ def sorting_problem(
 ) -> Problem:
     tensors = {"topk_ids": topk_ids, "topk_weight": topk_weight, "expert_mask": expert_mask}
     device = checks.same_device(tensors, required=("topk_ids", "topk_weight"))
-    sizes = routing.routing_sizes(topk_ids, topk_weight, expert_mask)
+    sizes = routing.routing_sizes(topk_ids, topk_weight) | routing.mask_sizes(expert_mask)
     checks.size("num_experts", num_experts, 1, MAX_GLOBAL_EXPERTS)
     checks.size("block_size", block_size, 1, MAX_BLOCK_SIZE)
     if expert_mask is not None:

@@ -1,0 +1,138 @@
+"""A layer's library calls: one, or two if its shared expert is not stored as the routed ones are.
+
+Then the shared expert runs first, into the end of the workspace, and the routed call adds that to its result.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from operator import itemgetter
+from typing import NamedTuple
+
+from itfs import abi
+from itfs.ops import checks
+from itfs.ops.moe.arguments import SHARED, STACKS, Arguments, flattened, shared_layer
+from itfs.ops.moe.checks import Sizes, moe_problem, one_expert_problem
+from itfs.runtime import calls
+from itfs.runtime.problem import Problem
+from itfs.tuning import choices
+
+Launch = Callable[[list[int]], None]
+
+_ADDEND_ALIGNMENT = 256
+_LAYOUT = (
+    *("inter", "gated", "interleaved", "split_scales", "split_global_scale", "w1_row_bytes", "w2_row_bytes"),
+    *(f"fc{n}_{size}" for n in STACKS for size in ("block_rows", "block_columns", "scale_dtype")),
+)
+_PARTS = (*STACKS[1], *STACKS[2])
+_SHARED_NAME = {name: f"shared_{name}" for name in _PARTS} | {"topk_weight": "shared_weight"}
+
+
+class Launcher(NamedTuple):
+    call: calls.Call  # the routed experts'
+    launch: Launch  # takes the addresses of `inputs`, then of the output, the workspace and the stream
+    inputs: list[str]
+    workspace_bytes: int
+
+
+class Block(NamedTuple):
+    routed: Problem
+    shared: Problem | None = None  # only if it needs a call of its own
+
+    def resized(self, tokens: int, topk: int) -> "Block":
+        shared = self.shared and self.shared.resized(tokens=tokens)
+        return Block(self.routed.resized(tokens=tokens, topk=topk), shared)
+
+    def workspace_bytes(self) -> int:
+        return self._scratch_bytes() + self._addend_bytes()
+
+    def launcher(self) -> Launcher:
+        scratch_bytes, inputs = self._scratch_bytes(), _inputs(self.routed)
+        if self.shared is None:
+            return Launcher(*_prepare(self.routed, scratch_bytes), inputs, scratch_bytes)
+        call, routed = _prepare(self.routed, scratch_bytes, "addend")
+        shared = _prepare(self.shared, scratch_bytes)[1]
+        shared_inputs = [_SHARED_NAME.get(name, name) for name in _inputs(self.shared)]
+        count, inputs = len(inputs), [*dict.fromkeys(inputs + shared_inputs)]
+        for_shared = itemgetter(*map(inputs.index, shared_inputs))
+
+        def launch(addresses: list[int]) -> None:
+            output, workspace, stream = addresses[-3:]
+            addend = workspace + scratch_bytes
+            try:
+                shared([*for_shared(addresses), addend, workspace, stream])
+            except ValueError as error:
+                raise _about_shared(error) from None
+            routed([*addresses[:count], output, workspace, stream, addend])
+
+        return Launcher(call, launch, inputs, scratch_bytes + self._addend_bytes())
+
+    def _scratch_bytes(self) -> int:
+        routed = self.routed.plan().workspace_bytes
+        if self.shared is None:
+            return routed
+        larger = max(routed, self.shared.plan().workspace_bytes)
+        return checks.ceil_div(larger, _ADDEND_ALIGNMENT) * _ADDEND_ALIGNMENT
+
+    def _addend_bytes(self) -> int:
+        return 0 if self.shared is None else 2 * self.shared.sizes["tokens"] * self.shared.sizes["hidden"]
+
+
+def block_of(arguments: Arguments) -> Block:
+    """`arguments` are run_moe's by name."""
+    flat = flattened(arguments)
+    routed = moe_problem({name: value for name, value in flat.items() if name not in SHARED})
+    if flat.get("shared_w1") is None:
+        if flat.get("shared_weight") is not None:
+            raise ValueError("shared_weight must be None in a layer with no shared expert.")
+        return Block(routed)
+    weight_sizes = _weight_sizes(flat)
+    try:
+        shared = one_expert_problem(shared_layer(flat))
+    except (TypeError, ValueError) as error:
+        raise _about_shared(error) from None
+    if _layout(shared) == _layout(routed):
+        given = {name: flat.get(name) for name in SHARED}
+        return Block(_with(routed, given, {f"shared_weight_{key}": n for key, n in weight_sizes.items()}))
+    sizes = {f"topk_weight_{key}": size for key, size in weight_sizes.items()}
+    shared = _with(shared, {"topk_weight": flat.get("shared_weight")}, sizes)
+    hidden = routed.sizes["hidden"]
+    return Block(
+        _with(routed, {"addend": shared}, {"addend_stride": hidden}), shared.resized(output_stride=hidden)
+    )
+
+
+def _weight_sizes(flat: Arguments) -> Sizes:
+    x, weight = flat["hidden_states"], flat.get("shared_weight")
+    if weight is None:
+        return {}
+    checks.same_device({"hidden_states": x, "shared_weight": weight}, required=())
+    checks.dtype("shared_weight", weight, checks.FLOATS)
+    checks.shape("shared_weight", weight, [len(x)], [len(x), 1], why=", one for each token")
+    return {"dtype": checks.dtype_code(weight), "stride": weight.stride(0)}
+
+
+def _layout(problem: Problem) -> object:
+    """What the library takes to be the same for the routed experts and the shared one."""
+    parts = [problem.arguments.get(name) is None for name in _PARTS]
+    return problem.weights, parts, [problem.sizes[name] for name in _LAYOUT]
+
+
+def _with(problem: Problem, arguments: Arguments, sizes: Sizes) -> Problem:
+    return replace(problem.resized(**sizes), arguments={**problem.arguments, **arguments})
+
+
+def _inputs(problem: Problem) -> list[str]:
+    return [name for name in problem.present() if name not in ("output", "workspace", "addend")]
+
+
+def _prepare(problem: Problem, workspace_bytes: int, *last: str) -> tuple[calls.Call, Launch]:
+    choice = calls.choose(problem, choices.lookup)
+    problem.plan(choice)  # refuses a tactic that can't serve it
+    call = calls.prepare(problem, choice, workspace_bytes=workspace_bytes)
+    names = (*_inputs(problem), "output", "workspace", "stream", *last)
+    return call, calls.launcher(call, abi.MOE, names)
+
+
+def _about_shared(error: Exception) -> Exception:
+    error.args = (f"In shared: {error}",)
+    return error

@@ -1,0 +1,1 @@
+"""itfs.Router: each token's experts and their weights, from its logits."""
