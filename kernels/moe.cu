@@ -15,6 +15,7 @@
 
 using namespace itfs;
 
+ITFS_KERNEL(itfs_route, Router, kRouterWarps* kLanes, 1) { route(p); }
 ITFS_KERNEL(itfs_prepare, PrepareParams, kPrepareThreads, 3) { prepare(p); }
 ITFS_KERNEL(itfs_prepare_batched, PrepareParams, kPrepareThreads, 2) { prepare_batched(p); }
 ITFS_KERNEL(itfs_combine, CombineParams, kCombineThreads, 4) { combine(p); }

@@ -1,6 +1,7 @@
 // moe_sorting: a stable counting sort, in one launch and with no scratch memory. Every block counts
 // all the ids itself, and then places its own share of the pairs.
 #include "routing/ids.h"
+#include "routing/router.h"
 #include "routing/sorting_params.h"
 
 namespace itfs {
@@ -119,3 +120,4 @@ ITFS_DEVICE void sort(const SortingParams& p) {
 }  // namespace itfs
 
 ITFS_KERNEL(itfs_sorting_kernel, itfs::SortingParams, itfs::kSortingThreads, 1) { itfs::sort(p); }
+ITFS_KERNEL(itfs_route, itfs::Router, itfs::kRouterWarps* itfs::kLanes, 1) { itfs::route(p); }

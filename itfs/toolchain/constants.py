@@ -13,7 +13,7 @@ def header() -> bytes:
         "#pragma once",
         *(f"#define ITFS_{dtype.name} {dtype.value}" for dtype in abi.Dtype),  # #if can't read an enum
         "namespace itfs {",
-        *map(_declaration, (abi.Dtype, abi.Activation, abi.Layout)),
+        *map(_declaration, (abi.Dtype, abi.Activation, abi.Scores, abi.Layout)),
         *(f"constexpr int {_constant(name)} = {getattr(limits, name)};" for name in _LIMITS),
         "}",
     ]

@@ -52,6 +52,8 @@ ITFS_DEVICE int read_xor_lane(int value, int mask) {
   return read_lane(value, thread_index() % kLanes ^ mask);
 }
 
+ITFS_DEVICE u32 largest_of_lanes(u32 value) { return __builtin_amdgcn_wave_reduce_max_u32(value, 2); }
+
 ITFS_DEVICE int add_shared(int* counter, int value) {
   return __hip_atomic_fetch_add(counter, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
@@ -107,6 +109,8 @@ ITFS_DEVICE void wait_for_copy_groups(int) {
 ITFS_DEVICE void load_matrices(const void* from, u32* words);  // NVIDIA's alone
 
 ITFS_DEVICE void prefetch(const u8*, int) {}
+ITFS_DEVICE void prefetch_line(const u8*) {}
+ITFS_DEVICE void publish_to_device() {}
 ITFS_DEVICE void discard_line(const u8*) {}
 
 // ---- Numbers
@@ -122,6 +126,7 @@ ITFS_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b;
 ITFS_DEVICE float magnitude(float value) { return __builtin_fabsf(value); }
 ITFS_DEVICE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 ITFS_DEVICE float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+ITFS_DEVICE float square_root(float value) { return __builtin_amdgcn_sqrtf(value); }
 
 template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
   constexpr u32 kByteEach =

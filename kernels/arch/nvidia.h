@@ -27,6 +27,7 @@ ITFS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 ITFS_DEVICE int count_lanes(LaneMask mask) { return __popc(mask); }
 ITFS_DEVICE int read_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 ITFS_DEVICE int read_xor_lane(int value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+ITFS_DEVICE u32 largest_of_lanes(u32 value) { return __reduce_max_sync(~0u, value); }
 ITFS_DEVICE int add_shared(int* counter, int value) { return atomicAdd(counter, value); }
 
 // A kernel may start while the one before it still runs. Until it has waited, it must not touch
@@ -126,6 +127,11 @@ ITFS_DEVICE void prefetch(const u8* from, int bytes) {
 #endif
 }
 
+ITFS_DEVICE void prefetch_line(const u8* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Makes this thread's stores visible to a kernel that starts later, even if it doesn't wait for this one.
+ITFS_DEVICE void publish_to_device() { __threadfence(); }
+
 // Says that 128 aligned bytes will not be read again, so that L2 need not write them to memory.
 ITFS_DEVICE void discard_line(const u8* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
@@ -164,6 +170,11 @@ ITFS_DEVICE float fast_exp2(float value) {
 
 ITFS_DEVICE float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+ITFS_DEVICE float square_root(float value) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 

@@ -58,7 +58,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   ITFS_DEVICE int part_of_k() const { return block_.splits_slots(kRole) ? 0 : part(); }
   ITFS_DEVICE int own_column() const { return thread_index() & ((1 << p_.column_shift) - 1); }
   ITFS_DEVICE float own_weight() const {
-    if (kRole == kUp) return decode(p_.routing.weights.dtype, weight_bits_);
+    if (kRole == kUp) return decode_weight(p_.routing, weight_bits_);
     return output_weight(p_.routing, weight_bits_) * (kByToken ? p_.routing.scale : 1);
   }
 
@@ -171,10 +171,10 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
   // By token, the lanes past the last slot have no group.
   ITFS_DEVICE void fetch_global_scales() {
     const Scales& scales = mm_.channel_scales;
+    const GroupArrays arrays(mm_, greater(segment_.group, 0));
 #pragma unroll
     for (int i = 0; scales.values.data && i < 2; ++i)
-      global_scales_[i] = static_cast<const float*>(
-          scales.values.data)[weight_scale_index(scales, greater(segment_.group, 0), 0, i && gated())];
+      global_scales_[i] = arrays.global_scales()[weight_scale_index(scales, arrays.index, 0, i && gated())];
   }
 
   template <Dtype kOperand> ITFS_DEVICE void multiply_groups(float (&accums)[4]) {
@@ -340,6 +340,7 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
         value = gate(mm_, value, gated() ? partner : 1) * decode_or(1, mm_.out_smooth, extras.smooth);
         *result(pair, column) = pack_intermediate(mm_.out_dtype, value, 0);
       } else {
+        if (kByToken && p_.routing.addend) value = plus_addend(p_.routing, mm_.out_dtype, value, 0, column);
         *result(pair, column) = pack_pair(mm_.out_dtype, value * weight, 0);
       }
     }

@@ -31,12 +31,13 @@ ITFS_DEVICE void load_stretch(const BulkBlock& block, int buffer, int stretch, i
   const BulkParams& p = block.p;
   const BulkLayout& layout = p.layout;
   const int count = stretch_scales(p, column), size = scale_size(p);
-  const i64 from = weight_scale_index(p.scales, group, column, is_up);
+  const GroupArrays arrays(p.mm, group);
+  const i64 from = weight_scale_index(p.scales, arrays.index, column, is_up);
   const int to = (buffer * layout.stretches + stretch) * layout.scale_pitch;
   load_bytes(block.at<u8>(layout.scales) + to * size,
-             static_cast<const u8*>(p.scales.values.data) + from * size, count * size, full);
+             static_cast<const u8*>(arrays.scales(p.scales).data) + from * size, count * size, full);
   if (has_zero_points(p))
-    load_bytes(block.at<u8>(layout.zero_points) + to, p.mm.zero_points + from, count, full);
+    load_bytes(block.at<u8>(layout.zero_points) + to, arrays.zero_points() + from, count, full);
 }
 
 // Where the scales of a row start, counted from its item's buffer. `column` counts from the item's first.

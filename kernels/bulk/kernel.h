@@ -2,6 +2,7 @@
 // producer warp loads their weights by TMA, and the consumer warps multiply them.
 #pragma once
 #include "bulk/consumer.h"
+#include "routing/router.h"
 
 namespace itfs {
 
@@ -14,10 +15,12 @@ ITFS_DEVICE void load_stage(const BulkBlock& block, int stage, int first_slice, 
   arrive_and_expect(full, slices * bytes + stretches * stretch_bytes(p, column));
 #pragma unroll 1
   for (int i = 0; i < stretches; ++i) load_stretch(block, scale_buffer, i, group, column, i, full);
+  const GroupArrays arrays(p.mm, group);
   u32 to = shared_address(block.memory) + stage * kBulkStageBytes;
 #pragma unroll 1
   for (int slice = first_slice; slice < first_slice + slices; ++slice, to += bytes)
-    tma_load<1>(to, p.map, {slice * kSliceBytes, column, group}, full, cache_policy(p.read_again));
+    tma_load<1>(to, p.maps[arrays.is_shared], {slice * kSliceBytes, column, arrays.index}, full,
+                cache_policy(p.read_again));
 }
 
 // Loads one slice of K for several slots. The whole warp calls it. Lane i holds the group of slot i, so it
@@ -32,8 +35,9 @@ ITFS_DEVICE void load_stage_of_slots(const BulkBlock& block, int stage, int slic
   sync_warp();
   if (part >= count) return;
   if (slice == 0) load_stretch(block, scale_buffer, part, slots.group, column, false, full);
-  tma_load<1>(shared_address(block.memory) + stage * kBulkStageBytes + part * bytes, p.map,
-              {slice * kSliceBytes, column, slots.group}, full, cache_policy(p.read_again));
+  const GroupArrays arrays(p.mm, slots.group);
+  tma_load<1>(shared_address(block.memory) + stage * kBulkStageBytes + part * bytes, p.maps[arrays.is_shared],
+              {slice * kSliceBytes, column, arrays.index}, full, cache_policy(p.read_again));
 }
 
 // The producer. The SM's other loads, and even the end of a kernel, queue behind its TMA copies, so it keeps
@@ -75,7 +79,7 @@ ITFS_DEVICE void prefetch_parameters(const BulkParams& p, u16* unused) {
   constexpr int kLineWords = 16;
   u32 all = 0;
 #pragma unroll
-  for (u32 word = sizeof p.map / 4; word < sizeof p / 4; word += kLineWords)
+  for (u32 word = sizeof p.maps / 4; word < sizeof p / 4; word += kLineWords)
     all ^= reinterpret_cast<const u32*>(&p)[word];
   *unused = all;
 }
@@ -86,13 +90,16 @@ template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkPara
   const BulkBlock block = {p, reinterpret_cast<u8*>(memory), warp_index()};
   const bool is_consumer = block.warp < kStreamWarps;
   if (is_elected()) {
-    if (!is_consumer) prefetch_map(p.map);
+    if (!is_consumer) prefetch_map(p.maps[0]);
+    if (!is_consumer && p.mm.shared.w) prefetch_map(p.maps[1]);
 #pragma unroll 1
     for (int stage = block.warp; stage < p.stages; stage += kStreamWarps + 1)
       init(block.control().full[stage], 1), init(block.control().empty[stage], kStreamWarps);
     publish_barriers();
   }
   if (block.warp == kStreamWarps - 1) prefetch_parameters(p, block.control().pairs[block.warp]);
+  const bool routes = kRole == kUp && p.router.logits.data;
+  if (routes) prefetch_bias(p.router);
   Segments segments(block);
   // A token's slots are usually all computed on this GPU. Assuming so lets the divisions in Share start
   // before the token's ids have been read.
@@ -102,7 +109,16 @@ template <StreamRole kRole, class Segments> ITFS_DEVICE void bulk(const BulkPara
 
   // Down waits later, since everything that it reads is ready by now, except for up's result.
   kRole == kUp ? wait_for_previous_kernel() : let_next_kernel_start();
-  const int count = segments.count();
+  if (routes) {
+    static_assert(kBulkRouterBytes <= 3 * kBulkStageBytes);
+    // The last block has the least to do, so it stores the routing. The router works in the stages' memory,
+    // which TMA writes next.
+    route_in_block(p.router, block.memory, segments.room_for_ids(), p.routing.topk,
+                   block_x() == grid_x() - 1);
+    fence_proxy_async();
+    sync_block();
+  }
+  const int count = segments.count(routes ? segments.room_for_ids() : nullptr);
   if (!kByToken && (!kOneToken || count != p.routing.topk)) share = Share(p, count);
   if (is_consumer) {
     BulkConsumer<kRole, kOneToken>(block).run(segments, share);

@@ -34,7 +34,7 @@ struct BulkLayout {
 };
 
 struct BulkParams {
-  TensorMap map;  // of the weights
+  TensorMap maps[2];  // of the weights, and of a shared expert's
   Matmul mm;
   Routing routing;
   Scales scales;  // of the weights, by block or not
@@ -51,6 +51,7 @@ struct BulkParams {
   int lead;           // down may start when up has this many stages left to load
   bool read_again;    // the weights keep their place in L2, since slices share cache lines
   bool splits_slots;  // by token, with groups: the warps of a split divide the slots, and not K
+  Router router;      // if it has logits, up finds the routing
 };
 
 }  // namespace itfs

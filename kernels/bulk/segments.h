@@ -13,8 +13,9 @@ struct Segment {
 };
 
 // The global expert of a pair, or -1 if it is not computed here.
-ITFS_DEVICE int expert_here(const Routing& routing, int pair) {
-  const int expert = expert_of_pair(routing, pair);
+// `chosen` has the ids if this kernel found them itself, and is otherwise null.
+ITFS_DEVICE int expert_here(const Routing& routing, int pair, const short* chosen) {
+  const int expert = expert_of_pair(routing, pair, chosen ? chosen[pair] : id_of_pair(routing, pair));
   return expert >= 0 && routing.mask.data && !is_here(routing, expert) ? -1 : expert;
 }
 
@@ -23,11 +24,14 @@ class SlotSegments {
  public:
   static constexpr bool kOneToken = true;
 
-  ITFS_DEVICE SlotSegments(const BulkBlock& block) : routing_(block.p.routing) {}
+  ITFS_DEVICE SlotSegments(const BulkBlock& block)
+      : routing_(block.p.routing), ids_(reinterpret_cast<short*>(block.control().pairs)) {}
 
-  ITFS_DEVICE int count() {
+  ITFS_DEVICE short* room_for_ids() const { return ids_; }
+
+  ITFS_DEVICE int count(const short* chosen) {
     const int lane = lane_index();
-    all_ = {lane < routing_.topk ? expert_here(routing_, lane) : -1, routing_.topk,
+    all_ = {lane < routing_.topk ? expert_here(routing_, lane, chosen) : -1, routing_.topk,
             lesser(lane, routing_.topk - 1)};
     if (routing_.mask.data || count_lanes(ballot(all_.group >= 0)) < routing_.topk) close_gaps();
     return all_.rows;
@@ -52,6 +56,7 @@ class SlotSegments {
   }
 
   const Routing& routing_;
+  short* const ids_;
   Segment all_;
 };
 
@@ -72,11 +77,13 @@ class ExpertSegments {
       counts_[i] = 0;
   }
 
+  ITFS_DEVICE short* room_for_ids() const { return experts_; }
+
   // The whole block calls it. There must be a sync_block() between the constructor and this call.
-  ITFS_DEVICE int count() {
+  ITFS_DEVICE int count(const short* chosen) {
 #pragma unroll 1
     for (int pair = thread_index(); pair < pairs(); pair += kBulkThreads) {
-      const int expert = experts_[pair] = expert_here(routing_, pair);
+      const int expert = experts_[pair] = expert_here(routing_, pair, chosen);
       if (expert >= 0) add_shared(counts_ + expert, 1);
     }
     sync_block();

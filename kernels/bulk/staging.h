@@ -55,16 +55,17 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
       const bool is_up = !kByToken && stretch;
       const int first = scales_before(first_column, is_up);
       const int count = scales_before(end_column - 1, is_up) - first + p_.row_scales;
-      const int from =
-          (kByToken ? read_lane(segment.group, stretch) : segment.group) * scales.group_stride + first;
+      const GroupArrays arrays(mm_, kByToken ? read_lane(segment.group, stretch) : segment.group);
+      const Array values = arrays.scales(scales);
+      const int from = arrays.index * scales.group_stride + first;
       float* to = block_.at<float>(p_.layout.scales) + stretch * p_.layout.scale_pitch;
 #pragma unroll 1
       for (int i = kByToken ? lane_index() : thread_index(); i < count;
            i += kByToken ? kLanes : kBulkConsumerThreads) {
         if (scales.values.dtype == kFp32) {
-          copy_float(to + i, static_cast<const float*>(scales.values.data) + from + i);
+          copy_float(to + i, static_cast<const float*>(values.data) + from + i);
         } else {
-          to[i] = load_scale(scales.values, from + i);
+          to[i] = load_scale(values, from + i);
         }
       }
     }

@@ -45,6 +45,14 @@ struct Routing {
   int id_count;          // the length of the map; without one, `global_experts`
   float scale;           // multiplies a token's sum
   bool weight_on_input;  // a pair's weight multiplies its expert's input, and not its output
+  // Each token's last slot is a shared expert's, which is the last of `experts`. `topk` counts that slot, but
+  // `ids` and `weights` lack it. There is no mask then.
+  bool has_shared;
+  float routed_scale;    // multiplies the other slots' weights, in place of `scale`
+  Array shared_weights;  // by token; null means 1
+  i64 shared_weights_stride;
+  const u8* addend;   // if set, a row for each token, which is added to its sum
+  i64 addend_stride;  // in bytes
 };
 
 // The rows of activations that a matmul reads.
@@ -83,6 +91,14 @@ struct GateNumbers {
   float gate_cap, up_cap;  // 0 if there is none
 };
 
+// A shared expert's weights. They have the layout of one group of the others, but lie elsewhere.
+struct SharedExpert {
+  int group = 1 << 30;  // the last group, if there is such an expert
+  const u8* w;
+  const void *scales, *global_scales;
+  const u8* zero_points;
+};
+
 // out = finish(x @ w.T), where finish is, in this order: up's row weight, channel scale and alpha, bias,
 // activation and gate, out_smooth, down's row weight.
 struct Matmul {
@@ -112,6 +128,7 @@ struct Matmul {
   Dtype out_dtype;
   i64 out_stride, out_group_stride;  // in bytes
   float* out_scales;                 // of up's 8-bit result: [batches, n / 128, scale_pitch(groups.rows)]
+  SharedExpert shared;
 };
 
 }  // namespace itfs

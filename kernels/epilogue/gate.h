@@ -8,6 +8,24 @@ namespace itfs {
 #include "epilogue/activation.h"
 #undef ITFS_VECTOR_CODE
 
+// Where a group's weights and scales are: in the matmul's own arrays, or in those of its shared expert.
+struct GroupArrays {
+  const Matmul& mm;
+  bool is_shared;
+  int index;  // of the group in these arrays
+
+  ITFS_DEVICE GroupArrays(const Matmul& mm, int group)
+      : mm(mm), is_shared(!kIsGemm && group == mm.shared.group), index(is_shared ? 0 : group) {}
+
+  ITFS_DEVICE Array scales(const Scales& own) const {
+    return {is_shared ? mm.shared.scales : own.values.data, own.values.dtype};
+  }
+  ITFS_DEVICE const float* global_scales() const {
+    return static_cast<const float*>(is_shared ? mm.shared.global_scales : mm.channel_scales.values.data);
+  }
+  ITFS_DEVICE const u8* zero_points() const { return is_shared ? mm.shared.zero_points : mm.zero_points; }
+};
+
 // Where the weights of an output column start: those of its gate, or of its up projection.
 ITFS_DEVICE i64 weight_offset(const Matmul& mm, int group, int column, bool is_up) {
   return group * mm.w_group_stride + column * mm.w_stride + (is_up ? mm.w_up_offset : 0);

@@ -15,7 +15,13 @@ ITFS_DEVICE i64 pair_index(const Routing& routing, i64 stride, int pair) {
   return stride == routing.topk ? pair : pair + token_of_pair(routing, pair) * (stride - routing.topk);
 }
 
+ITFS_DEVICE bool is_shared_pair(const Routing& routing, int pair) {
+  return routing.has_shared && pair + 1 == (token_of_pair(routing, pair) + 1) * routing.topk;
+}
+
+// The shared expert's pair has no id, and gives one that names no expert.
 ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
+  if (is_shared_pair(routing, pair)) return -1;
   const i64 index = pair_index(routing, routing.ids_stride, pair);
   const Array& ids = routing.ids;
   return ids.dtype == kInt32 ? static_cast<const u32*>(ids.data)[index]
@@ -28,20 +34,50 @@ ITFS_DEVICE int expert_of_id(const Routing& routing, i64 id) {
   if (u64(id) >= u64(routing.id_count)) return -1;
   if (!routing.map.data) return id;
   const i64 local = load_integer(routing.map, id);
-  return u64(local) < u64(routing.experts) ? int(local) : -1;
+  return u64(local) < u64(routing.experts - routing.has_shared) ? int(local) : -1;
+}
+
+// For a caller that has loaded the pair's id already.
+ITFS_DEVICE int expert_of_pair(const Routing& routing, int pair, i64 id) {
+  return is_shared_pair(routing, pair) ? routing.experts - 1 : expert_of_id(routing, id);
 }
 
 ITFS_DEVICE int expert_of_pair(const Routing& routing, int pair) {
-  return expert_of_id(routing, id_of_pair(routing, pair));
+  return expert_of_pair(routing, pair, id_of_pair(routing, pair));
 }
 
+// Loading and decoding are separate, as for load_bits(). But with a shared expert the weights come from two
+// arrays, and then the bits are those of the finished float.
 ITFS_DEVICE u32 weight_bits_of_pair(const Routing& routing, int pair) {
-  return load_bits(routing.weights, pair_index(routing, routing.weights_stride, pair));
+  const i64 index = pair_index(routing, routing.weights_stride, pair);
+  if (!routing.has_shared) return load_bits(routing.weights, index);
+  const bool is_shared = is_shared_pair(routing, pair);
+  const Array array = is_shared ? routing.shared_weights : routing.weights;
+  if (!array.data) return as_bits(1);
+  const float weight =
+      load_float(array, is_shared ? token_of_pair(routing, pair) * routing.shared_weights_stride : index);
+  return as_bits(is_shared ? weight : weight * routing.routed_scale);
+}
+
+ITFS_DEVICE float decode_weight(const Routing& routing, u32 bits) {
+  return decode(routing.has_shared ? kFp32 : routing.weights.dtype, bits);
 }
 
 // The factor for an expert's output, given the bits of its pair's routing weight.
 ITFS_DEVICE float output_weight(const Routing& routing, u32 bits) {
-  return routing.weight_on_input ? 1 : decode(routing.weights.dtype, bits);
+  return routing.weight_on_input ? 1 : decode_weight(routing, bits);
+}
+
+// An FP16 addend may have saturated. The true sum is then unknown, so it becomes NaN unless it saturates too.
+ITFS_DEVICE float plus_addend(Dtype dtype, float sum, float addend) {
+  const bool is_unknown = magnitude(addend) == kLargestFp16 && magnitude(sum + addend) < kLargestFp16;
+  return dtype == kFp16 && is_unknown ? as_float(kNanBits) : sum + addend;
+}
+
+// The same for one column of a token, whose addend has the output's dtype.
+ITFS_DEVICE float plus_addend(const Routing& routing, Dtype dtype, float sum, int token, int column) {
+  const u16* row = reinterpret_cast<const u16*>(routing.addend + token * routing.addend_stride);
+  return plus_addend(dtype, sum, decode(dtype, row[column]));
 }
 
 ITFS_DEVICE bool is_here(const Routing& routing, int expert) {

@@ -22,6 +22,15 @@ ITFS_DEVICE int rows_of_slots(const CombineParams& p, int token) {
   return expert < 0 ? -1 : pair;
 }
 
+ITFS_DEVICE void add_addend(const CombineParams& p, int token, int vec, float (&sums)[8]) {
+  Vec16 addend = reinterpret_cast<const Vec16*>(p.routing.addend + token * p.routing.addend_stride)[vec];
+  if (p.in_register_order) transpose_words(addend);
+  float values[8];
+  unpack_vec(p.dtype, addend, values);
+#pragma unroll
+  for (int j = 0; j < 8; ++j) sums[j] = plus_addend(p.dtype, sums[j], values[j]);
+}
+
 // A thread takes one vector of each of the token's rows.
 ITFS_DEVICE void combine(const CombineParams& p) {
   constexpr int kAtOnce = 8;
@@ -64,6 +73,7 @@ ITFS_DEVICE void combine(const CombineParams& p) {
     // If a slot saturated, the true sum is unknown, so it becomes NaN unless it saturates too.
     if (saturated >> j & 1 && magnitude(sums[j]) < kLargestFp16) sums[j] = as_float(kNanBits);
   }
+  if (p.routing.addend) add_addend(p, token, lesser(vec, vecs - 1), sums);
   Vec16 result = pack_vec(p.dtype, sums);
   if (p.in_register_order) transpose_words(result);
   if (vec < vecs) reinterpret_cast<Vec16*>(p.out + token * p.out_stride)[vec] = result;

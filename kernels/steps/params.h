@@ -1,6 +1,7 @@
 // The parameters of the steps around the matmuls: sorting pairs, rewriting rows and summing slots.
 #pragma once
 #include "common/matmul.h"
+#include "routing/router_params.h"
 
 namespace itfs {
 
@@ -40,6 +41,7 @@ struct PrepareParams {
   // The batched form: each expert has routing.tokens rows, of which this many are live. See
   // prepare_batched.h.
   const int* counts;
+  Router router;  // if it has logits, `prepare` finds the routing first
 };
 
 constexpr int kCombineThreads = 256;

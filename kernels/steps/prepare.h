@@ -2,6 +2,7 @@
 // the tensor cores take it.
 #pragma once
 #include "formats/input.h"
+#include "routing/router.h"
 #include "steps/sort_pairs.h"
 
 namespace itfs {
@@ -133,10 +134,21 @@ ITFS_DEVICE void widen_row(const PrepareParams& p, int row) {
   }
 }
 
+// So few tokens have one block that sorts. It stores the routing, and reads it back.
+ITFS_DEVICE void route_first(const Router& router) {
+  static_assert(sizeof(SortPairsShared) >= kFusedRouterBytes &&
+                kFusedRouterTokens * kMaxTopk <= kPrepareThreads);
+  const int token = warp_index();
+  if (token < router.tokens) route_token(router, token, reinterpret_cast<u8*>(&sort_pairs_shared()), true);
+  sync_block();
+}
+
 ITFS_DEVICE void prepare(const PrepareParams& p) {
+  prefetch_bias(p.router);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (block_x() < p.route_blocks) {
+    if (p.router.logits.data) route_first(p.router);
     sort_pairs(p, ceil_div(p.routing.tokens * p.routing.topk, p.route_blocks));
   } else if (kWidens && p.one_scale) {
     widen_row(p, block_x());

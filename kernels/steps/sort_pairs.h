@@ -8,7 +8,7 @@
 
 namespace itfs {
 
-struct SortPairsShared {
+struct alignas(16) SortPairsShared {
   short locals[kMaxGlobalExperts];
   int next[kMaxExperts];   // counts the pairs before this block's share; then the next free row
   int later[kMaxExperts];  // counts the others
@@ -40,9 +40,14 @@ ITFS_DEVICE void find_offsets(const PrepareParams& p, SortPairsShared& shared) {
   if (block_x() == 0 && lane_index() == 0) p.offsets[0] = 0, *p.tile_counters = {};
 }
 
+ITFS_DEVICE SortPairsShared& sort_pairs_shared() {
+  ITFS_BLOCK_SHARED SortPairsShared shared;
+  return shared;
+}
+
 // `share` is how many pairs each block places.
 ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
-  ITFS_BLOCK_SHARED SortPairsShared shared;
+  SortPairsShared& shared = sort_pairs_shared();
   const Routing& routing = p.routing;
   const int pairs = routing.tokens * routing.topk;
   const int first = block_x() * share, end = lesser(first + share, pairs);
@@ -54,15 +59,22 @@ ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
   if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
   sync_block();
 
-  const auto count = [&](int pair, i64 id) {
+  // The shared expert has no ids, so its pairs are counted apart, and the others by their index among the
+  // ids.
+  const int slots = routing.topk - routing.has_shared, given = routing.tokens * slots;
+  const int shared_before = routing.has_shared ? token_of_pair(routing, lesser(first, pairs)) : 0;
+  if (routing.has_shared && thread_index() == 0)
+    shared.next[routing.experts - 1] = shared_before,
+                                  shared.later[routing.experts - 1] = routing.tokens - shared_before;
+  const auto count = [&](int index, i64 id) {
     const int local = to_local(expert_of_id(routing, id));
-    if (local >= 0) add_shared((pair < first ? shared.next : shared.later) + local, 1);
+    if (local >= 0) add_shared((index < first - shared_before ? shared.next : shared.later) + local, 1);
   };
   // Every block reads all the ids, so dense ones are read 16 bytes at a time.
   const int vec_shift = routing.ids.dtype == kInt32 ? 2 : 1;
   const bool dense =
-      routing.ids_stride == routing.topk && reinterpret_cast<u64>(routing.ids.data) % sizeof(Vec16) == 0;
-  const int vecs = dense ? pairs >> vec_shift : 0;
+      routing.ids_stride == slots && reinterpret_cast<u64>(routing.ids.data) % sizeof(Vec16) == 0;
+  const int vecs = dense ? given >> vec_shift : 0;
   constexpr int kAtOnce = 4;
 #pragma unroll 1
   for (int base = thread_index(); base < vecs; base += kAtOnce * kPrepareThreads) {
@@ -83,8 +95,8 @@ ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
     }
   }
 #pragma unroll 1
-  for (int pair = (vecs << vec_shift) + thread_index(); pair < pairs; pair += kPrepareThreads)
-    count(pair, id_of_pair(routing, pair));
+  for (int index = (vecs << vec_shift) + thread_index(); index < given; index += kPrepareThreads)
+    count(index, id_of_pair(routing, routing.has_shared ? index + u32(index) / slots : index));
   sync_block();
   if (warp_index() == 0) find_offsets(p, shared);
   sync_block();
@@ -97,7 +109,7 @@ ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
     p.row_of_pair[pair] = row;
     if (row < 0) continue;
     p.source_rows[row] = p.rows_are_pairs ? pair : token_of_pair(routing, pair);
-    p.row_weights[row] = decode(routing.weights.dtype, weight);
+    p.row_weights[row] = decode_weight(routing, weight);
   }
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 #include "epilogue/gate.h"
 #include "routing/ids.h"
+#include "routing/router.h"
 #include "stream/mainloop.h"
 
 namespace itfs {
@@ -48,17 +49,28 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   // later, since everything that it reads is ready by now, except for up's result.
   ITFS_DEVICE void begin() const {
     if (kRole == kGemm) prefetch_weights(block_y());
+    if (routes()) prefetch_bias(p_.router);
     if (!kIsDown) wait_for_previous_kernel();
+    if (routes()) {
+      static_assert(sizeof shared_.accums >= kFusedRouterBytes);
+      route_in_block(p_.router, reinterpret_cast<u8*>(shared_.accums), chosen_ids(), 0,
+                     block_x() == 0 && block_y() == 0);
+      sync_block();
+    }
     let_next_kernel_start();
   }
+
+  ITFS_DEVICE bool routes() const { return kRole == kUp && kAlone && p_.router.logits.data; }
+  ITFS_DEVICE short* chosen_ids() const { return reinterpret_cast<short*>(shared_.pairs); }
 
   ITFS_DEVICE void run_alone() {
     Loop loop(p_, work_);
     Rows rows(shared_.x, 1, mm_.k, p_.split_shift);
     begin();
-    const i64 id = kRole == kUp ? id_of_pair(p_.routing, block_y()) : 0;
+    const i64 id = kRole != kUp ? 0 : routes() ? chosen_ids()[block_y()] : id_of_pair(p_.routing, block_y());
     copy_rows(rows, block_y(), 0);
-    const int group = kRole == kUp ? local_expert(p_.routing, expert_of_id(p_.routing, id)) : block_y();
+    const int group =
+        kRole == kUp ? local_expert(p_.routing, expert_of_pair(p_.routing, block_y(), id)) : block_y();
     if (group >= 0) multiply(loop, rows, group, 0);
   }
 
@@ -125,7 +137,8 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if (group < 0) return 0;
 #pragma unroll 1
     for (int pair = thread_index(); pair < pairs; pair += kStreamThreads) {
-      const bool hit = routing.map.data ? expert_of_id(routing, id) == expert : id == expert;
+      const bool hit =
+          routing.map.data || routing.has_shared ? expert_of_pair(routing, pair, id) == expert : id == expert;
       if (pair + kStreamThreads < pairs) id = id_of_pair(routing, pair + kStreamThreads);
       if (!hit) continue;
       const int place = add_shared(&shared_.count, pair < own ? kNotFirst + 1 : 1) % kNotFirst;
@@ -210,8 +223,11 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
       const int column = column_of_lane();
       const bool is_up = gated() && lane >= 16;
       const Scales& scales = mm_.channel_scales;
+      const GroupArrays arrays(mm_, group);
       if (kFormat.has_scales && column >= 0 && scales.values.data)
-        scale = load_scale_bits(scales.values, weight_scale_index(scales, group, column, is_up));
+        scale = load_scale_bits(
+            kFormat.global_scale ? Array{arrays.global_scales(), kFp32} : arrays.scales(scales),
+            weight_scale_index(scales, arrays.index, column, is_up));
       if (column >= 0 && mm_.bias.values.data)
         bias = load_bits(mm_.bias.values, weight_scale_index(mm_.bias, group, column, is_up));
     }
@@ -254,7 +270,7 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     if (kIsDown && thread < count) shared_.row_weights[thread] = output_weight(p_.routing, factor);
     if (weighs_input() && thread < count)
       shared_.row_weights[thread] =
-          decode(p_.routing.weights.dtype, weight_bits_of_pair(p_.routing, result_row(first + thread)));
+          decode_weight(p_.routing, weight_bits_of_pair(p_.routing, result_row(first + thread)));
     sync_block();
     if constexpr (kByToken) {
       sum_slots(count);
@@ -310,7 +326,10 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
     float sum = live ? shared_.row_weights[slot] * total(slot, slot, local) : 0;
 #pragma unroll
     for (int mask = 1; mask < kStreamWarps; mask *= 2) sum += as_float(read_xor_lane(as_bits(sum), mask));
-    if (writes && slot == 0) store(0, block_y(), column, sum * p_.routing.scale);
+    if (!writes || slot != 0) return;
+    sum *= p_.routing.scale;
+    if (p_.routing.addend) sum = plus_addend(p_.routing, mm_.out_dtype, sum, block_y(), column);
+    store(0, block_y(), column, sum);
   }
 
   const StreamParams& p_;

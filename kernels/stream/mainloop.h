@@ -69,14 +69,17 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   // Starts the first loads. With a negative group, the warp only helps to stage rows.
   ITFS_DEVICE void start(int group) {
+    const Matmul& mm = p_.mm;
+    const GroupArrays arrays(mm, greater(group, 0));
+    is_shared_ = arrays.is_shared;
     if (group < 0) k_ = kNever;
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
-      scale_indices_[tile] += greater(group, 0) * p_.mm.block_scales.group_stride;
+      scale_indices_[tile] += arrays.index * mm.block_scales.group_stride;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
-        rows_[tile][r] += group * p_.mm.w_group_stride;
-        group_rows_[tile][r] += group * p_.mm.block_scales.group_stride;
+        rows_[tile][r] += is_shared_ ? mm.shared.w - mm.w : arrays.index * mm.w_group_stride;
+        group_rows_[tile][r] += arrays.index * mm.block_scales.group_stride;
       }
     }
     load();
@@ -144,15 +147,16 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   }
 
   ITFS_DEVICE void load_group_scales(int tile, int r, int piece) {
-    const Scales& scales = p_.mm.block_scales;
+    const Array values = scale_array();
     const u32 column = k_ + (piece * 4 + mma_quarter(lane_index())) * kPieceVecs * 8;
     if constexpr (kFormat.dtype == kUint4) {
+      const Scales& scales = p_.mm.block_scales;
       const int index = group_rows_[tile][r] + (column >> scales.column_shift) * scales.column_stride;
-      group_bits_[tile][r][piece] = load_bits(scales.values, index);
-      zero_points_[tile][r][piece] = p_.mm.zero_points ? p_.mm.zero_points[index] : 8;
+      group_bits_[tile][r][piece] = load_bits(values, index);
+      zero_points_[tile][r][piece] =
+          p_.mm.zero_points ? (is_shared_ ? p_.mm.shared.zero_points : p_.mm.zero_points)[index] : 8;
     } else if constexpr (kFormat.has_groups) {
-      const u8* bytes =
-          static_cast<const u8*>(scales.values.data) + group_rows_[tile][r] + column / kFormat.groups;
+      const u8* bytes = static_cast<const u8*>(values.data) + group_rows_[tile][r] + column / kFormat.groups;
 #pragma unroll
       for (int i = 0; i < kPieceGroups; ++i) group_bits_[tile][r][piece * kPieceGroups + i] = bytes[i];
     }
@@ -170,7 +174,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   ITFS_DEVICE Array scale_array() const {
     const Array& scales = p_.mm.block_scales.values;
-    return {scales.data, kIsGemm ? kFp32 : scales.dtype};
+    return {is_shared_ ? p_.mm.shared.scales : scales.data, kIsGemm ? kFp32 : scales.dtype};
   }
 
   template <int kLiveTiles, Dtype kOperand = kWide> ITFS_DEVICE void multiply(const Rows& rows, int step) {
@@ -223,7 +227,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   const StreamParams& p_;
   int k_;  // where the batch that is being loaded starts
-  bool is_loading_ = true;
+  bool is_loading_ = true, is_shared_ = false;
   int ends_[2];  // a lane loads the pieces that start before this, less its offset in a step
   const u8* rows_[2][kLaneRows];
   u32 words_[2][kLaneRows][kVecs * kVecWords] = {};

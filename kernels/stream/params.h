@@ -2,6 +2,7 @@
 #pragma once
 #include "common/matmul.h"
 #include "formats/format.h"
+#include "routing/router_params.h"
 
 namespace itfs {
 
@@ -47,6 +48,7 @@ struct StreamParams {
   int warp_shift, block_shift;  // log2 of the output columns of a warp (16 or 32) and of a block
   int prefetch_bytes;           // of each row of a GEMM's weights, prefetched to L2
   bool rows_are_pairs;          // the up projection's x has a row for each pair
+  Router router;                // if it has logits, the kernel for one token finds the routing
 };
 
 }  // namespace itfs

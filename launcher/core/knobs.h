@@ -84,7 +84,7 @@ class Knobs {
     int shift, options;
   };
 
-  const i64 asked_;
+  i64 asked_;
   i64 chosen_ = 0, used_ = 255;
   Question questions_[(kTacticBits - kMainloopBits) / 2];  // a knob takes at least two bits
   int count_ = 0;

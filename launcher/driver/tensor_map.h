@@ -29,8 +29,14 @@ inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_r
 
 // The weights as a tensor in which one box holds some columns' gate rows, and then their up rows.
 inline Extent weights_of(const Matmul& mm) {
-  return {mm.w,          mm.k * i64(kFormat.bits) / 8, mm.n, mm.groups.count, mm.w_stride, mm.w_group_stride,
-          mm.w_up_offset};
+  const int groups = mm.groups.count - bool(mm.shared.w);
+  return {mm.w, mm.k * i64(kFormat.bits) / 8, mm.n, groups, mm.w_stride, mm.w_group_stride, mm.w_up_offset};
+}
+
+inline Extent shared_weights_of(const Matmul& mm) {
+  Extent weights = weights_of(mm);
+  weights.data = mm.shared.w, weights.groups = 1;
+  return weights;
 }
 
 // The launch shape of a kernel whose parameters hold tensor maps.

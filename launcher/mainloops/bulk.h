@@ -47,6 +47,7 @@ inline int stretch_scales(const Matmul& mm, int split_shift) {
 inline bool can_copy_scales(const Matmul& mm, int split_shift) {
   if (!kFormat.has_groups) return true;
   return is_aligned(mm.block_scales.values.data) && is_aligned(mm.zero_points) &&
+         is_aligned(mm.shared.scales) && is_aligned(mm.shared.zero_points) &&
          stretch_scales(mm, split_shift) * (mm.zero_points ? 1 : scale_size(mm)) % 16 == 0;
 }
 
@@ -233,7 +234,8 @@ inline int describe(const BulkPlan& plan, char* text, int size) {
 }
 
 #if ITFS_HOPPER
-inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const BulkPlan& plan) {
+inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const Router& router,
+                       const BulkPlan& plan) {
   static Kernel kernels[] = {{"itfs_stream_bulk_up_1", true},  // then by role
                              {"itfs_stream_bulk_up", true},
                              {"itfs_stream_bulk_down", true},
@@ -257,13 +259,16 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   plan.depth,
                   plan.lead,
                   plan.read_again,
-                  plan.splits_slots};
-  ITFS_TRY(encode(p.map, weights_of(mm), kSliceBytes, columns, 1 + mm.gated, plan.fetch_256));
+                  plan.splits_slots,
+                  router};
+  for (int i = 0; i <= bool(mm.shared.w); ++i)
+    ITFS_TRY(encode(p.maps[i], i ? shared_weights_of(mm) : weights_of(mm), kSliceBytes, columns, 1 + mm.gated,
+                    plan.fetch_256));
   const Shape shape = mapped_shape(gpu.processors() * plan.blocks, kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }
 #else
-inline int launch_bulk(Gpu&, const Matmul&, const Routing&, const BulkPlan&) {
+inline int launch_bulk(Gpu&, const Matmul&, const Routing&, const Router&, const BulkPlan&) {
   return fail(ITFS_STATUS_BAD_ARGUMENT, "stream's bulk form needs sm_90a");
 }
 #endif

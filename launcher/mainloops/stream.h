@@ -117,7 +117,7 @@ inline Kernel& stream_kernel(const StreamPlan& plan) {
 }
 
 inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, const StreamPlan& plan,
-                         bool rows_are_pairs) {
+                         bool rows_are_pairs, const Router& router = {}) {
   const bool by_token = plan.role == kDownByToken;
   const int pairs = routing.tokens * routing.topk;
   const int block_columns = plan.warp_columns * (by_token ? 1 : kStreamWarps >> plan.split_shift);
@@ -127,7 +127,7 @@ inline int launch_stream(Gpu& gpu, const Matmul& mm, const Routing& routing, con
                     plan.split_shift,
                     __builtin_ctz(plan.warp_columns),
                     __builtin_ctz(block_columns)};
-  p.rows_are_pairs = rows_are_pairs;
+  p.rows_are_pairs = rows_are_pairs, p.router = router;
   const int round = stream_batch_bytes(plan.rows, plan.form) << plan.split_shift;
   p.prefetch_bytes = lesser(plan.prefetch_rounds * round, row_bytes(mm));
 

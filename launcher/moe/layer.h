@@ -2,19 +2,19 @@
 #pragma once
 #include "mainloops/load.h"
 #include "moe/scratch.h"
+#include "sorting/router.h"
 
 namespace itfs {
 
 // The experts in use, and the rows of each, that uniform routing would give.
-inline Load load_of(const Routing& routing) {
-  float missed = 1, power = 1 - float(lesser(routing.topk, routing.id_count)) / routing.id_count;
-  for (int tokens = routing.tokens; tokens && missed > 1e-6f;
-       tokens /= 2, power = greater(power * power, 1e-9f)) {
+inline Load uniform_load(const itfs_moe_args& a, int id_count) {
+  float missed = 1, power = 1 - float(lesser(a.topk, id_count)) / id_count;
+  for (int tokens = a.tokens; tokens && missed > 1e-6f; tokens /= 2, power = greater(power * power, 1e-9f)) {
     if (tokens % 2) missed *= power;
   }
-  const int groups = greater(int(routing.experts * (1 - missed) + 0.5f), 1);
-  const i64 rows = i64(routing.tokens) * routing.topk * routing.experts / routing.id_count;
-  return {groups, int(greater((rows + groups / 2) / groups, i64(1)))};
+  const int groups = greater(int(a.experts * (1 - missed) + 0.5f), 1);
+  const i64 rows = i64(a.tokens) * a.topk * a.experts / id_count;
+  return {groups + bool(a.shared_w1), int(greater((rows + groups / 2) / groups, i64(1)))};
 }
 
 // How w1's gate rows and up rows are arranged. For w2, every member is false.
@@ -90,7 +90,8 @@ inline Matmul matmul_of(const itfs_moe_args& a, const Matrix& w) {
   mm.zero_points = static_cast<const u8*>(w.zero_points);
   mm.operand = group_operand(a);
   mm.host_alpha = 1;
-  mm.groups = {a.counts ? kMasked : kOffsets, a.experts, a.tokens * a.topk};
+  const int shared = bool(a.shared_w1);
+  mm.groups = {a.counts ? kMasked : kOffsets, a.experts + shared, a.tokens * (a.topk + shared)};
   mm.out_dtype = Dtype(a.output_dtype);
   mm.out_stride = w.n * 2;
   return mm;
@@ -133,15 +134,39 @@ struct Layer {
   Routing routing;
   Scratch scratch;
   Matmul up, down;
+  Router router;  // has logits while the routing is still to be found
 };
 
-inline Layer layer_of(const itfs_moe_args& a) {
-  Layer layer = {routing_of(a, a.expert_mask ? a.global_experts : a.experts), lay_out_scratch(a)};
-  Routing& routing = layer.routing;
+inline Routing layer_routing(const itfs_moe_args& a, const Scratch& s) {
+  Routing routing = routing_of(a, a.expert_mask ? a.global_experts : a.experts);
   if (a.expert_map)
     routing.map = {a.expert_map, Dtype(a.expert_map_dtype)}, routing.id_count = a.global_experts;
   if (a.routed_scale) routing.scale = a.routed_scale;
   routing.weight_on_input = a.weight_on_input;
+  routing.addend = static_cast<const u8*>(a.addend), routing.addend_stride = a.addend_stride * 2;
+  if (a.logits) {
+    routing.ids = {s.ids, kInt32}, routing.weights = {s.weights, kFp32};
+    routing.ids_stride = routing.weights_stride = a.topk;
+  }
+  if (a.shared_w1) {
+    routing.has_shared = true, routing.global_experts = ++routing.experts;
+    routing.topk_divider = ceil_div(u64(1) << 32, ++routing.topk);
+    routing.shared_weights = {a.shared_weight, Dtype(a.shared_weight_dtype)};
+    routing.shared_weights_stride = a.shared_weight_stride;
+    routing.routed_scale = routing.scale, routing.scale = 1;
+  } else if (a.experts == 1 && !a.topk_ids && !a.logits && !a.counts) {
+    // A layer of one expert that has no ids is a shared expert alone.
+    routing.has_shared = true;
+    routing.shared_weights = routing.weights, routing.shared_weights_stride = routing.weights_stride;
+  }
+  return routing;
+}
+
+// A shared expert joins the routed ones here, so a call that runs it apart must have left it out.
+inline Layer layer_of(const itfs_moe_args& a) {
+  Layer layer = {{}, lay_out_scratch(a)};
+  layer.routing = layer_routing(a, layer.scratch);
+  if (a.logits) layer.router = router_of(a, layer.routing.id_count, layer.scratch.ids, layer.scratch.weights);
 
   Matmul& up = layer.up = matmul_of(a, {a.w1,
                                         a.inter,
@@ -181,13 +206,20 @@ inline Layer layer_of(const itfs_moe_args& a) {
     down.out = static_cast<u8*>(a.output), down.out_stride = a.output_stride * 2;
     down.out_group_stride = a.output_expert_stride * 2;
   }
+  if (a.shared_w1) {
+    const auto bytes = [](const void* data) { return static_cast<const u8*>(data); };
+    up.shared = {a.experts, bytes(a.shared_w1), a.shared_fc1_scale, a.shared_fc1_global_scale,
+                 bytes(a.shared_fc1_zero_point)};
+    down.shared = {a.experts, bytes(a.shared_w2), a.shared_fc2_scale, a.shared_fc2_global_scale,
+                   bytes(a.shared_fc2_zero_point)};
+  }
   down.x = {up.out, up.out_dtype, up.out_stride, up.out_group_stride};
   return layer;
 }
 
 // What the plan expects of a call.
 inline Load load_of(const itfs_moe_args& a, const Layer& layer) {
-  if (!a.counts) return load_of(layer.routing);
+  if (!a.counts) return uniform_load(a, layer.routing.id_count);
   return {a.experts, greater(a.expected_rows ? lesser(a.expected_rows, a.tokens) : a.tokens, 1)};
 }
 

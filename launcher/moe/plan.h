@@ -6,6 +6,7 @@
 #include "mainloops/tile_plan.h"
 #include "mainloops/weight_only.h"
 #include "moe/layer.h"
+#include "moe/shared.h"
 
 namespace itfs {
 
@@ -66,7 +67,7 @@ inline int most_streamed_rows(const Plan& plan, Load load) {
   return weights < 1 << 30 ? 2 : 1;
 }
 
-inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
+inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
   plan.layer = layer_of(a), plan.sorts_input = false;
   const Layer& layer = plan.layer;
   const Load load = load_of(a, layer);
@@ -74,7 +75,7 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   const bool can_tile = plan.is_weight_only
                             ? weight_only::can_multiply(layer.up, layer.down, a.output_stride * 2)
                             : tile_can_multiply(layer.up) && tile_can_multiply(layer.down);
-  const bool few_rows = !a.counts && a.tokens * a.topk <= kStreamMaxPairs &&
+  const bool few_rows = !a.counts && layer.up.groups.rows <= kStreamMaxPairs &&
                         load.rows <= (can_tile ? most_streamed_rows(plan, load) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
@@ -110,6 +111,18 @@ inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan&
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;
+}
+
+// The mainloops that can find a shared expert's weights.
+inline bool takes_shared(const Plan& plan) { return plan.mainloop == ITFS_MAINLOOP_STREAM; }
+
+// If a shared expert can't join the routed ones, the plan is for those alone.
+inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {
+  if (!a.shared_w1) return plan_layer(a, processors, knobs, plan);
+  Knobs joined = knobs;
+  if (may_join_shared(a) && !plan_layer(a, processors, joined, plan) && takes_shared(plan))
+    return knobs = joined, 0;
+  return plan_layer(routed_part(a), processors, knobs, plan);
 }
 
 inline void describe(const Plan& plan, char* text, int size) {

@@ -16,6 +16,8 @@ struct Scratch {
   float* row_weights;
   float* row_scales;    // of an input that has a row for each pair
   float* inner_scales;  // for the staged mainloop
+  int* ids;             // the router's
+  float* weights;
   i64 bytes;
 };
 
@@ -30,9 +32,10 @@ inline int inner_stride(const itfs_moe_args& a) { return padded(2 * a.inter, (a.
 
 inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   // In the batched form each expert has `tokens` rows, which need no sorting.
-  const int batches = a.counts ? a.experts : 1, rows = a.tokens * a.topk, sorted_rows = a.counts ? 0 : rows;
+  const int shared = bool(a.shared_w1), batches = a.counts ? a.experts : 1;
+  const int rows = a.tokens * (a.topk + shared), sorted_rows = a.counts ? 0 : rows;
   const i64 pairs = i64(batches) * rows;
-  Scratch s;
+  Scratch s = {};
   const u64 base = reinterpret_cast<u64>(a.workspace);
   u64 next = base;
   const auto take = [&](auto*& pointer, i64 count) {
@@ -45,7 +48,7 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   take(s.input, kFormat.has_narrow_input && kIsHopper && !a.counts
                     ? a.tokens * (input_stride(a) + ceil_div(a.hidden, kScaleBlock) * i64(4))
                     : 0);
-  take(s.offsets, a.experts + 1);
+  take(s.offsets, a.experts + shared + 1);
   take(s.tile_counters, 1);
   take(s.source_rows, sorted_rows);
   take(s.row_of_pair, sorted_rows);
@@ -53,10 +56,9 @@ inline Scratch lay_out_scratch(const itfs_moe_args& a) {
   const i64 scaled_rows = kFormat.has_narrow_input ? i64(batches) * scale_pitch(rows) : 0;
   take(s.row_scales, scaled_rows * ceil_div(greater(a.hidden, a.inter), kScaleBlock));
   take(s.inner_scales, scaled_rows * ceil_div(a.inter, kScaleBlock));
+  if (a.logits) take(s.ids, a.tokens * a.topk), take(s.weights, a.tokens * a.topk);
   s.bytes = next - round_up(base, 256) + 256;
   return s;
 }
-
-inline i64 workspace_bytes(const itfs_moe_args& a) { return a.tokens ? lay_out_scratch(a).bytes : 0; }
 
 }  // namespace itfs

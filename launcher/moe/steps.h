@@ -30,6 +30,7 @@ inline PrepareParams sort_pairs(const itfs_moe_args& a, Layer& layer) {
                      s.tile_counters};
   p.counts = static_cast<const int*>(a.counts);
   if (p.counts) return p;
+  p.router = layer.router;
   layer.up.source_rows = s.source_rows;
   (a.weight_on_input ? layer.up : layer.down).row_weights = s.row_weights;
   return p;

@@ -1,6 +1,7 @@
 // moe_sorting on a GPU.
 #pragma once
 #include "routing/sorting_params.h"
+#include "sorting/router.h"
 
 namespace itfs {
 
@@ -24,8 +25,10 @@ inline int run(const itfs_sorting_args& a) {
                     sizeof p);
 }
 
-inline int run(const itfs_router_args&) {
-  return fail(ITFS_STATUS_BAD_ARGUMENT, "this library has no router");
+inline int run(const itfs_router_args& a) {
+  Gpu gpu;
+  ITFS_TRY(gpu.open(a.device, a.stream));
+  return launch_router(gpu, router_of(a, a.experts, a.topk_ids, a.topk_weight));
 }
 
 }  // namespace itfs

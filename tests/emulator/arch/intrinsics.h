@@ -77,6 +77,11 @@ inline LaneMask ballot(bool vote) { return in_warp(Vote{vote, 0}).all; }
 inline int read_lane(int value, int lane) { return in_warp(Shuffle{value, lane, 0}).result; }
 inline int read_xor_lane(int value, int mask) { return read_lane(value, thread_index() % kLanes ^ mask); }
 
+inline u32 largest_of_lanes(u32 value) {
+  for (int mask = 1; mask < kLanes; mask *= 2) value = greater(value, u32(read_xor_lane(value, mask)));
+  return value;
+}
+
 // ---- Memory
 
 template <int kWords> void load_streaming(u32* words, const u8* from) {
@@ -153,6 +158,8 @@ inline void prefetch(const u8* from, int bytes) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) emulator::fail("misaligned prefetch");
 }
 
+inline void prefetch_line(const u8*) {}
+inline void publish_to_device() {}
 inline void sync_warp() { ballot(true); }
 
 inline void discard_line(const u8* line) {
@@ -181,6 +188,7 @@ inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float magnitude(float value) { return __builtin_fabsf(value); }
 inline float fast_exp2(float value) { return __builtin_exp2f(value); }
 inline float fast_reciprocal(float value) { return 1 / value; }
+inline float square_root(float value) { return __builtin_sqrtf(value); }
 
 inline u32 permute(u32 low, u32 high, u32 selector) {
   u32 picked = 0;
