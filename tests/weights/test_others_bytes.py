@@ -8,7 +8,6 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
 
 import itfs
-from examples import granite_four_bit
 from itfs import reference
 from itfs.reference import cases
 from tests.ops.judge import assert_close
@@ -27,9 +26,12 @@ def inputs(draw):
     return draw.normal(20, 256).bfloat16(), routing["topk_ids"].long(), routing["topk_weight"]
 
 
-@pytest.mark.parametrize("scheme", granite_four_bit.SCHEMES)
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "MXFP4A16", "NVFP4A16"])
 @torch.no_grad()
 def test_compressed_tensors(device, scheme):
+    pytest.importorskip("compressed_tensors")
+    from examples import granite_four_bit
+
     experts, draw = GraniteMoeExperts(GraniteMoeConfig(**SIZES)).bfloat16(), cases.Draw("cpu", seed=0)
     for parameter in experts.parameters():
         parameter.copy_((draw.normal(*parameter.shape) + draw.normal(*parameter.shape[:2], 1) / 2) / 16)
