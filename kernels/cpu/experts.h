@@ -70,16 +70,4 @@ inline itfs_moe_args shared_layer(const itfs_moe_args& args) {
   return one;
 }
 
-inline Gate gate_of(const itfs_moe_args& args) {
-  const float none = __builtin_inff(), limit = args.gate_limit ? args.gate_limit : none;
-  return {Activation(args.activation),
-          args.limit_after ? none : limit,
-          args.limit_after ? limit : none,
-          limit,
-          args.gate_alpha ? args.gate_alpha : 1,
-          args.up_offset,
-          args.gate_soft_cap,
-          args.up_soft_cap};
-}
-
 }  // namespace itfs::cpu

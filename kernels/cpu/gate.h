@@ -45,15 +45,16 @@ ITFS_VECTOR_CODE Floats soft_capped(Floats x, float cap) {
 }
 
 // Turns the gate projection's outputs into h.
-ITFS_VECTOR_CODE void gate(float* values, const float* ups, int count, const Gate& numbers) {
+ITFS_VECTOR_CODE void gate(float* values, const float* ups, int count, Activation activation,
+                           const GateNumbers& numbers) {
   for (int i = 0; i < count; i += kLanes) {
-    Floats g = at_most(load(values + i), numbers.limit_before);
-    if (numbers.activation == kSilu)
+    Floats g = at_most(load(values + i), numbers.gate_limit);
+    if (activation == kSilu)
       g = times_sigmoid(numbers.gate_cap ? soft_capped(g, numbers.gate_cap) : g, numbers.alpha * g);
     else
-      activate<1>(numbers.activation, &g);
+      activate<1>(activation, &g);
     Floats u = at_most(at_least(load(ups + i), -numbers.up_limit), numbers.up_limit);
     if (numbers.up_cap) u = soft_capped(u, numbers.up_cap);
-    store(values + i, at_most(g, numbers.limit_after) * (u + numbers.up_offset));
+    store(values + i, at_most(g, numbers.activation_limit) * (u + numbers.up_offset));
   }
 }

@@ -158,7 +158,7 @@ class Chunk {
       for (int half = 0; half < parts; ++half)
         scale_and_shift(u + half * width, width, factors[half] * weight, bias + half * width);
       if (args.gated)
-        best_loops().gate(u, u + width, width, gate_of(args));
+        best_loops().gate(u, u + width, width, Activation(args.activation), gate_numbers_of(args));
       else
         best_loops().activate(u, width, args.activation);
       smooth(u, width, args.fc2_smooth_scale, args.fc2_smooth_scale_dtype,

@@ -41,12 +41,6 @@ struct GroupedPanel {
   float scales[kPanelRows][kMostGroups], zero_points[kPanelRows][kMostGroups];
 };
 
-// A limit that is not wanted is infinite, and such a cap is 0.
-struct Gate {
-  Activation activation;
-  float limit_before, limit_after, up_limit, alpha, up_offset, gate_cap, up_cap;
-};
-
 // An 8-bit format as a set of floats.
 struct Grid {
   float largest, smallest_step, relative_step;
@@ -59,7 +53,7 @@ struct Loops {
   void (*add_scaled)(float* values, const float* terms, float scale, int count);
   void (*quantise)(float* values, int count, float scale, Grid grid);
   void (*activate)(float* values, int count, int activation);
-  void (*gate)(float* values, const float* ups, int count, const Gate& numbers);
+  void (*gate)(float* values, const float* ups, int count, Activation activation, const GateNumbers& numbers);
   void (*widen_groups)(Strip* to, const GroupedPanel* panel, int depth);
   void (*accumulate)(Target to, const Strip* rows, int row_count, const Strip* panel, int depth);
   void (*stream)(Target to, const Strip* rows, int row_count, StoredPanel panel, int depth);

@@ -2,6 +2,7 @@
 #pragma once
 #include "core/router.h"
 #include "formats/format.h"
+#include "moe/arguments.h"
 
 namespace itfs {
 
@@ -82,11 +83,6 @@ inline int check_gate(const itfs_moe_args& a) {
   ITFS_REQUIRE(a.activation == kSilu || !(a.gate_alpha || a.gate_soft_cap),
                "gate_alpha and gate_soft_cap need the activation SILU");
   return 0;
-}
-
-// The ids that a routing may name, and so the columns of the logits.
-inline int id_count(const itfs_moe_args& a) {
-  return a.expert_mask || a.expert_map ? a.global_experts : a.experts;
 }
 
 inline int check_shared(const itfs_moe_args& a) {

@@ -97,19 +97,6 @@ inline Matmul matmul_of(const itfs_moe_args& a, const Matrix& w) {
   return mm;
 }
 
-inline GateNumbers gate_numbers_of(const itfs_moe_args& a) {
-  constexpr float kNone = __builtin_inff();
-  const float limit = a.gate_limit ? a.gate_limit : kNone;
-  return {!(a.gate_limit || a.gate_alpha || a.up_offset || a.gate_soft_cap || a.up_soft_cap),
-          a.limit_after ? kNone : limit,
-          a.limit_after ? limit : kNone,
-          limit,
-          a.gate_alpha ? a.gate_alpha : 1,
-          a.up_offset,
-          a.gate_soft_cap,
-          a.up_soft_cap};
-}
-
 inline Input input_of(const itfs_moe_args& a) {
   const Dtype dtype = Dtype(a.hidden_states_dtype);
   const int size = bits_of(dtype) / 8;
