@@ -50,15 +50,17 @@ def _jobs(options: argparse.Namespace, machine: Machine) -> list[runner.Job]:
         named = options.peers or suite.peers
         for cell in suite.cells:
             filters = (options.shapes, cell.shape), (options.modes, cell.mode), (options.tokens, cell.tokens)
-            if any(wanted and str(value) not in wanted for wanted, value in filters):
+            if any(given and str(value) not in given for given, value in filters):
                 continue
+            serving = contenders.serving(cell, machine)
             peers = [
                 peer.name
-                for peer in contenders.serving(cell, machine)
+                for peer in serving
                 if suite.with_peers and peer.name in contenders.PEERS
                 if (peer.name in named if named else peer.by_default)
             ]
-            ours = [] if options.peers_only else [own for own in suite.ours if own in (options.ours or [own])]
+            wanted = set() if options.peers_only else {*suite.ours} & {*(options.ours or suite.ours)}
+            ours = [own.name for own in serving if own.name in wanted]
             jobs += [runner.Job(name, cell, contender) for contender in (*ours, *peers)]
     return jobs
 
@@ -75,7 +77,7 @@ def _run(options: argparse.Namespace, parser: argparse.ArgumentParser, csv_path:
     if not jobs:
         parser.error("nothing to run: the filters leave no cell, or no contender that can run here")
     print(f"{machine.name}: {len(jobs)} figures of {', '.join(dict.fromkeys(job.contender for job in jobs))}")
-    runner.compile_peers(machine, jobs)
+    runner.compile_peers(machine, jobs, options.timeout)
     options.out.mkdir(parents=True, exist_ok=True)
     all_right = True
     for row in runner.time_jobs(machine, jobs, options.timeout):

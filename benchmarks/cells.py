@@ -1,7 +1,8 @@
 """What is measured: the cells, and the suites that group them."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ FOUR_BIT_SHAPES = {
     "kimi-k3-tp8": Shape(896, 16, 3584, 384),
     "qwen3.5-397b-tp8": Shape(512, 10, 4096, 128),
 }
-SHAPES = MAIN_SHAPES | HELD_OUT_SHAPES | ODD_SHAPES | FOUR_BIT_SHAPES
+NARROW_SHAPES = {"dsv3-tp16": Shape(256, 8, 7168, 128)}
+SHAPES = MAIN_SHAPES | HELD_OUT_SHAPES | ODD_SHAPES | FOUR_BIT_SHAPES | NARROW_SHAPES
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class MoeCell:
         return SHAPES[self.shape]
 
     @property
+    def rows_of_an_expert(self) -> float:
+        """On average."""
+        return self.tokens * self.sizes.topk / self.sizes.experts
+
+    @property
     def gate(self) -> Gate:
         """The model's own with its checkpoint's format. The peers of the other modes have only SiLU."""
         return _GATES.get(self.shape, Gate()) if self.mode in FOUR_BIT_MODES else Gate()
@@ -108,6 +115,27 @@ class MoeCell:
     @property
     def variant(self) -> str:
         return "" if self.routing == "uniform" else self.routing
+
+
+# Each model's own, as arguments of itfs.Router. DeepSeek's also has a selection bias.
+_DEEPSEEK_ROUTER = {"scores": "sigmoid", "groups": 8, "top_groups": 4, "group_top": 2, "scale": 2.5}
+ROUTERS = {"dsv3-tp8": _DEEPSEEK_ROUTER, "dsv3-ep": _DEEPSEEK_ROUTER, "qwen3-30b": {}, "mixtral": {}}
+
+
+@dataclass(frozen=True)
+class BlockCell(MoeCell):
+    """The model's router picks the experts. A shared expert counts as the last one, in the last slot."""
+
+    shared: bool = False
+
+    @property
+    def sizes(self) -> Shape:
+        routed = SHAPES[self.shape]
+        return replace(routed, experts=routed.experts + self.shared, topk=routed.topk + self.shared)
+
+    @property
+    def variant(self) -> str:
+        return "shared" if self.shared else ""
 
 
 @dataclass(frozen=True)
@@ -188,6 +216,20 @@ SUITES = {
     "moe": Suite("the MoE layer beside its peers", MOE_CELLS, with_peers=True),
     "gemm": Suite("the FP8 GEMMs beside their peers", GEMM_CELLS, with_peers=True),
     "held-out": Suite("other shapes, odd token counts, skewed routing", _held_out_cells(), with_peers=True),
+    "narrow": Suite(
+        "very narrow experts with skewed routing",
+        [MoeCell("dsv3-tp16", mode, tokens, "skewed") for mode in _TWO_MODES for tokens in (16, 32, 96)],
+        with_peers=True,
+    ),
+    "block": Suite(
+        "the cost of the router and of the shared expert",
+        [
+            BlockCell(shape, mode, tokens, shared=shared)
+            for shape, mode, shared in itertools.product(MAIN_SHAPES, _TWO_MODES, (False, True))
+            for tokens in (1, 2, 4, *TOKENS[1:])
+        ],
+        ("itfs-ids", "itfs-logits", "itfs-slot", "itfs-shared"),
+    ),
     "four-bit": Suite("four-bit weights with 16-bit activations", _four_bit_cells(), with_peers=True),
     "four-bit-held-out": Suite(
         "other four-bit layers, odd token counts, skewed routing", _held_out_four_bit_cells(), with_peers=True

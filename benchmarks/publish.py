@@ -27,7 +27,8 @@ def to_docs(rows: Sequence[Row], root: Path) -> None:
     for name, section in sections.items():
         section.cells.write_csv(figures / f"{name}.csv")
         summary = [*section.summary, f"Each cell: [{name}.csv](figures/{name}.csv)."]
-        _replace(root / "docs/performance.md", name, SUITES[name].about, "\n\n".join(summary))
+        page = "performance.md" if SUITES[name].with_peers else "costs.md"
+        _replace(root / "docs" / page, name, SUITES[name].about, "\n\n".join(summary))
     if "moe" in sections:
         on_gpu = [row for row in rows if row.suite != "cpu"]
         plot.save(on_gpu, figures / "benchmark.png")

@@ -1,5 +1,6 @@
 """A summary and a table of cells for each suite, from the rows of a run."""
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -92,8 +93,8 @@ def _against_peers(cells: list[Match]) -> Section:
             _show(_over(min, over_triton)),
             _show(mean(match.speedup for match in band)),
             f"{worst.speedup:.2f} ({label(worst.ours)})" if worst else "",
-            _show(mean(match.ours.floor_us / match.ours.us for match in band), ".0%"),
-            _show(mean(match.ours.floor_us / match.best.us for match in band), ".0%"),
+            _show(mean(match.ours.floor_us / match.ours.us for match in band), ".1%"),
+            _show(mean(match.ours.floor_us / match.best.us for match in band), ".1%"),
             _show(_over(max, map(_error_ratio, band))),
         ]
 
@@ -109,7 +110,22 @@ def _against_peers(cells: list[Match]) -> Section:
     details = [*_CELL, "Floor, us", "itfs, us", "vLLM's Triton MoE, us", "Best peer, us", "Which", "Speed-up"]
     details += ["Share of the floor", "Worst row", "Best peer's worst row"]
     bands = Table(summary, (summarise(name, band) for name, band in _bands(cells).items()))
-    return Section([bands.markdown()], Table(details, map(detail, cells)))
+    return Section([bands.markdown(), *_scaled_floor(cells)], Table(details, map(detail, cells)))
+
+
+def _scaled_floor(cells: list[Match]) -> list[str]:
+    """Says what a plain read reached, and gives the shares again if that lowers a floor."""
+    rate = _over(max, (match.ours.read_bytes_per_us for match in cells))
+    if math.isnan(rate):
+        return []
+    text = f"A plain read ran at {rate / 1e6:.3f} TB/s."
+    if any(match.ours.scaled_floor_us > match.ours.floor_us for match in cells):
+        shares = (
+            f"{mean(match.ours.scaled_floor_us / match.ours.us for match in band):.1%} ({name})"
+            for name, band in _bands(cells).items()
+        )
+        text += f" With that rate in the floor, the shares are {', '.join(shares)}."
+    return [text]
 
 
 def _ratios(pairs: list[tuple[Row, Row]], names: tuple[str, str]) -> Section:
@@ -198,6 +214,22 @@ def _invariant(cells: list[Match]) -> Section:
     return _ratios(pairs, ("batch_invariant", "Default"))
 
 
+def _block(cells: list[Match]) -> Section:
+    """A line joins a cell and its variant with the shared expert."""
+    names, variants = SUITES["block"].ours, defaultdict(list)
+    for match in cells:
+        variants[match.ours.cell[:3]].append(match)
+
+    def detail(cell: tuple, both: list[Match]) -> list[object]:
+        ids, logits, slot, shared = (_over(min, (match[name].us for match in both)) for name in names)
+        times = (_show(us, ".1f") for us in (ids, logits, slot, shared, logits - ids))
+        return [*cell, *times, _show(shared / slot, ".3f")]
+
+    compared = ("Logits less ids, us", "Shared over a slot")
+    header = (*_CELL[:3], "From ids, us", "From logits, us", "One more slot, us", "Shared, us", *compared)
+    return _spans(Table(header, itertools.starmap(detail, variants.items())), *compared)
+
+
 def _tuning(cells: list[Match]) -> Section:
     pairs = [(match.ours, match["itfs-tuned"]) for match in cells]
     seconds = [tuned.prepare_s for _, tuned in pairs]
@@ -264,6 +296,7 @@ _SECTIONS = {
     "mxfp8": _mxfp8,
     "portable": _portable,
     "portable-four-bit": _portable,
+    "block": _block,
     "modes": _modes,
     "awkward": _awkward,
     "invariant": _invariant,

@@ -19,6 +19,8 @@ class Row:
     status: str = "failed"  # or "ok"; "inexact": over the error bound; "wrong": over twice the bound
     us: float = math.nan
     floor_us: float = math.nan
+    scaled_floor_us: float = math.nan  # with the bytes at this GPU's own rate, where that is the lower
+    read_bytes_per_us: float = math.nan  # that rate
     error: float = math.nan  # the worst row's, against float64
     host_us: float = math.nan
     first_s: float = math.nan  # the first call, with any compiling

@@ -13,8 +13,10 @@ Call = Callable[[int], object]
 
 # The power limiter takes 15% off sustained arithmetic, so every figure starts from the same rest.
 REST_SECONDS = 0.1
+_LIGHT_REST_SHARE = 0.2  # of that rest, between two figures that draw little power
 _SHORTEST_GRAPH_US = 600  # hides the gap between two replays
 _REPLAYS_US = 20_000
+_last_was_light = False
 
 
 def synchronize(device: torch.device) -> None:
@@ -48,7 +50,13 @@ def _replay_us(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     return 1e3 * statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
 
 
-def graph_us(call: Call, copies: int, quick: bool = False) -> float:
+def _rest(is_light: bool) -> None:
+    global _last_was_light
+    time.sleep(REST_SECONDS * (_LIGHT_REST_SHARE if is_light and _last_was_light else 1))
+    _last_was_light = is_light
+
+
+def graph_us(call: Call, copies: int, quick: bool = False, is_light: bool = False) -> float:
     """A call's median time in a graph of back-to-back calls. `quick` skips the rest: for sweeps."""
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
@@ -60,7 +68,7 @@ def graph_us(call: Call, copies: int, quick: bool = False) -> float:
         if rounds > 1:
             graph = _capture(call, copies, rounds)
         if not quick:
-            time.sleep(REST_SECONDS)
+            _rest(is_light)
         replays = 3 if quick else max(5, min(21, int(_REPLAYS_US / (rounds * round_us))))
         return _replay_us(graph, replays) / (rounds * copies)
 

@@ -15,20 +15,28 @@ from benchmarks.contenders import (
     vllm_triton,
 )
 from benchmarks.contenders.base import Contender, Machine
+from benchmarks.contenders.flashinfer import colonels, cute_dsl
 
 _MOE = (
     *(*ours.MOE, *other_gpus.MOE, *vllm_triton.MOE, *deepgemm.MOE, *vllm_cutlass.MOE, *plain_torch.MOE),
-    *(*humming.MOE, *marlin.MOE, *triton_kernels.MOE, *aiter.MOE),
+    *(*humming.MOE, *marlin.MOE, *triton_kernels.MOE, *cute_dsl.MOE, *colonels.MOE, *aiter.MOE),
 )
 _GEMM = (*ours.GEMM, *deepgemm.GEMM, *vllm_cutlass.GEMM, *cublas.GEMM)
 PEERS = sorted({contender.name for contender in (*_MOE, *_GEMM) if not contender.name.startswith("itfs")})
 
 
+def _of_its_kind(cell: Cell) -> tuple[Contender, ...]:
+    return _MOE if isinstance(cell, MoeCell) else _GEMM
+
+
+def named(name: str, cell: Cell) -> Contender:
+    return next(contender for contender in _of_its_kind(cell) if contender.name == name)
+
+
 def serving(cell: Cell, machine: Machine) -> list[Contender]:
     """Those that take the cell and can run here; ours come first."""
-    contenders = _MOE if isinstance(cell, MoeCell) else _GEMM
     return [
         c
-        for c in contenders
+        for c in _of_its_kind(cell)
         if (not c.modes or cell.mode in c.modes) and c.takes(cell) and machine.has.issuperset(c.needs)
     ]

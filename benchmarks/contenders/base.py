@@ -2,7 +2,7 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ class Contender:
     by_default: bool = True
     takes: Callable[[Any], bool] = lambda cell: True  # of the cells in its modes
     context: Callable[[], AbstractContextManager] = nullcontext  # surrounds `prepare` and every run
+    # Those of a cell's kernels that need no GPU to be built. Each has a method `build`.
+    kernels: Callable[[Any], Sequence[Any]] = lambda cell: ()
 
 
 def copies_of(prepared: Any, count: int) -> list[Any]:
@@ -57,6 +59,7 @@ def inspect_machine(device: str | None, vllm_folder: Path | None) -> Machine:
         "hopper": is_nvidia and torch.cuda.get_device_capability()[0] == 9,
         "vllm": is_nvidia and vllm is not None,
         "humming": is_nvidia and importlib.util.find_spec("humming") is not None,
+        "flashinfer": is_nvidia and importlib.util.find_spec("flashinfer") is not None,
         "aiter": not is_nvidia and importlib.util.find_spec("aiter") is not None,
     }
     return Machine("cuda", torch.cuda.get_device_name(), frozenset(k for k, v in found.items() if v), vllm)

@@ -1,4 +1,4 @@
-"""Humming 0.1.21 with 16-bit activations and its own choice of tiles, inside vLLM 0.36's steps."""
+"""Humming 0.1.21 with its own choice of tiles, inside vLLM's steps. It takes no 16-bit weights."""
 
 import json
 from importlib import import_module
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cells import FOUR_BIT_MODES, Gate
+from benchmarks.cells import FOUR_BIT_MODES, MODES_WITH_16_BIT_INPUT, SCALE_BLOCK, Gate, MoeCell
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Contender, Run, copies_of
 from benchmarks.data.cases import MoeCase
@@ -28,21 +28,25 @@ class _Gemm:
         assert operand.scale is not None
         (experts, self._n, _), scale = operand.values.shape, operand.scale
         scale = scale.view(torch.float8_e8m0fnu) if operand.format == "mxfp4" else scale
+        if operand.format is None:  # its loader of FP8 checkpoints also gives each row its block's scales
+            scale = scale.bfloat16().repeat_interleave(operand.block[0], 1)
         given = {
             "weight": operand.values.view(torch.int32),
-            "weight_scale": scale if operand.format else scale.bfloat16(),
+            "weight_scale": scale,
             "weight_scale_2": operand.global_scale,
             "bias": operand.bias,
         }
-        schema, tensors = (
-            import_module("humming.schema")
-            .HummingWeightSchema(
-                weight_scale_group_size=operand.block[1] if operand.format else 0, **_SCHEMAS[operand.format]
-            )
-            .convert_symmetric_integer_weight({name: t for name, t in given.items() if t is not None})
+        schemas, in_blocks = import_module("humming.schema"), case.cell.mode == "fp8-block"
+        schema, tensors = schemas.HummingWeightSchema(
+            weight_scale_group_size=operand.block[1] if operand.format or in_blocks else 0,
+            **_SCHEMAS[operand.format],
+        ).convert_symmetric_integer_weight({name: t for name, t in given.items() if t is not None})
+        fp8_input = schemas.HummingInputSchema(
+            a_dtype="float8e4m3", input_scale_group_size=SCALE_BLOCK if in_blocks else 0
         )
         self.config, tensors = import_module("humming.transform").prepare_and_transform_humming_tensors(
             *(tensors, self._n, k, schema),
+            None if case.cell.mode in MODES_WITH_16_BIT_INPUT else fp8_input,
             num_experts=experts,
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
@@ -55,7 +59,7 @@ class _Gemm:
             self.config, self._pairs, gemm_type=layout
         )
         self.block_rows: int = tiles["block_shape"][0]
-        self._forward = import_module("humming.forward").humming_forward
+        self._kernels = import_module("humming.forward")
         self._options = {
             "locks": case.topk_ids.new_zeros(import_module("humming.ops").get_stream_k_locks_numel()),
             "valid_shape_m": self._pairs,
@@ -65,15 +69,18 @@ class _Gemm:
             "tuning_config": json.dumps(tiles),
         }
 
-    def __call__(self, rows: Tensor, copy: int, **routing: Any) -> Tensor:
-        outputs = rows.new_empty(self._pairs, self._n)
-        return self._forward(
-            self.config, rows, outputs=outputs, **self._copies[copy], **routing, **self._options
+    def __call__(self, rows: Tensor, copy: int, steps: dict[str, Any], **routing: Any) -> Tensor:
+        """Before the GEMM, one kernel does the `steps` (the gate, or sorting rows) and any quantising."""
+        inputs, by_group, by_token = self._kernels.may_process_input(self.config, rows, **steps)
+        return self._kernels.humming_forward(
+            self.config,
+            inputs,
+            input_scale=by_token if by_group is None else by_group,
+            outputs=rows.new_empty(self._pairs, self._n),
+            **self._copies[copy],
+            **routing,
+            **self._options,
         )
-
-    def input_of(self, rows: Tensor, **options: Any) -> Tensor:
-        """Humming's one kernel for the gate and for sorting rows."""
-        return import_module("humming.forward").may_process_input(self.config, rows, **options)[0]
 
 
 def _gate_options(gate: Gate) -> dict[str, str]:
@@ -109,8 +116,8 @@ def _indexed(case: MoeCase) -> Run:
             rows: dict(zip(names, vllm_parts.sorted_blocks(ids, sizes.experts, rows), strict=True))
             for rows in {up.block_rows, down.block_rows}
         }
-        h = down.input_of(up(case.x, copy, top_k=sizes.topk, **orders[up.block_rows]), **gate)
-        parts = down(h, copy, top_k=1, **orders[down.block_rows])
+        gate_up = up(case.x, copy, {}, top_k=sizes.topk, **orders[up.block_rows])
+        parts = down(gate_up, copy, gate, top_k=1, **orders[down.block_rows])
         return weighted_sum(parts.view(*ids.shape, sizes.hidden), case.topk_weight, topk_ids=ids)
 
     return run
@@ -124,12 +131,14 @@ def _grouped(case: MoeCase) -> Run:
     starts, places = ids.new_empty(sizes.experts + 1, dtype=torch.int64), torch.empty_like(ids)
     sort_bytes = ops.moe_permute_sort_workspace_size(ids.numel(), sizes.experts)
     scratch = ids.new_empty(sort_bytes, dtype=torch.int8), *(torch.empty_like(ids) for _ in range(3))
+    valid = {"num_valid_tokens": starts[-1:]}
 
     def run(copy: int) -> Tensor:
         ops.moe_prepare_scatter(ids, pairs, None, sizes.experts, sizes.experts, starts, places, *scratch)
-        rows = up.input_of(case.x, layout="scatter", scatter_idx=places, num_valid_tokens=starts[-1:])
-        h = down.input_of(up(rows, copy, expert_layout=starts), num_valid_tokens=starts[-1:], **gate)
-        parts, out = down(h, copy, expert_layout=starts), torch.empty_like(case.x)
+        gate_up = up(
+            case.x, copy, {"layout": "scatter", "scatter_idx": places, **valid}, expert_layout=starts
+        )
+        parts, out = down(gate_up, copy, gate | valid, expert_layout=starts), torch.empty_like(case.x)
         ops.moe_unpermute(
             parts.view(*ids.shape, -1), case.topk_weight, places.flatten(), starts, sizes.topk, out
         )
@@ -138,8 +147,13 @@ def _grouped(case: MoeCase) -> Run:
     return run
 
 
-_MODES, _NEEDS = (*FOUR_BIT_MODES, "a16"), ("vllm", "humming")
+def _may_gain_by_sorting(cell: MoeCell) -> bool:
+    """With FP8 weights and input, sorting costs more than it gains while an expert has few rows."""
+    return cell.rows_of_an_expert >= 128 if cell.mode.startswith("fp8") else cell.tokens >= 512
+
+
+_MODES, _NEEDS = (*FOUR_BIT_MODES, "a16", "fp8-channel", "fp8-block"), ("vllm", "humming")
 MOE = (
     Contender("humming", _indexed, _MODES, _NEEDS),
-    Contender("humming-grouped", _grouped, _MODES, _NEEDS, takes=lambda cell: cell.tokens >= 512),
+    Contender("humming-grouped", _grouped, _MODES, _NEEDS, takes=_may_gain_by_sorting),
 )

@@ -65,7 +65,7 @@ def _moe(case: MoeCase) -> Run:
 
     type_name = {None: "float8_e4m3fn", "uint4": "uint4b8"}.get(format, "float4_e2m1f")
     type_id, pairs = getattr(vllm_parts.scalar_types(), type_name).id, cell.tokens * sizes.topk
-    block = next((rows for rows in _BLOCK_ROWS if pairs / sizes.experts < 0.9 * rows), _BLOCK_ROWS[-1])
+    block = next((rows for rows in _BLOCK_ROWS if cell.rows_of_an_expert < 0.9 * rows), _BLOCK_ROWS[-1])
     processors = torch.cuda.get_device_properties(case.device).multi_processor_count
     locks = case.topk_ids.new_zeros(_LOCKS_FOR_EACH_SM * processors)
     x = pad(case.x, (0, hidden - sizes.hidden))  # not timed: the layer before could write it so

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 import itfs
-from benchmarks.cells import GROUPED_MODES
+from benchmarks.cells import GROUPED_MODES, BlockCell
 from benchmarks.contenders.base import Contender, Run
-from benchmarks.data.cases import GemmCase, MoeCase, column_major
+from benchmarks.data.cases import BlockCase, GemmCase, MoeCase, column_major
 from benchmarks.data.operands import Operand
 
 
@@ -39,6 +39,34 @@ def moe(case: MoeCase, **options: Any) -> Run:
     asm_moe, copies = itfs.asm_moe, [moe_arguments(case, copy) for copy in range(case.copies)]
     arguments, options = [positional for positional, _ in copies], copies[0][1] | options
     return lambda copy: asm_moe(*arguments[copy], **options)
+
+
+def _layers(case: BlockCase, splits_shared: bool = False, **options: Any) -> list[Any]:
+    """An itfs.MoE for each copy of the weights."""
+    scales = case.weights.w1.scale, case.weights.w2.scale
+    stacks = [list(map(itfs.Weights, copy, scales)) for copy in case.weights.copies[: case.copies]]
+    if splits_shared:
+        return [itfs.MoE(w1[:-1], w2[:-1], shared=(w1[-1:], w2[-1:])) for w1, w2 in stacks]
+    return [itfs.MoE(w1, w2, **options) for w1, w2 in stacks]
+
+
+def _from_ids(case: BlockCase) -> Run:
+    layers = _layers(case)
+    return lambda copy: layers[copy](case.x, case.topk_weight, case.topk_ids)
+
+
+def _from_logits(case: BlockCase) -> Run:
+    layers = _layers(case, router=case.router)
+    return lambda copy: layers[copy](case.x, logits=case.logits)
+
+
+def _with_shared(case: BlockCase) -> Run:
+    layers = _layers(case, splits_shared=True)
+    return lambda copy: layers[copy](case.x, *case.routed)
+
+
+def _of_block(name: str, prepare: Callable[[Any], Run], shared: bool) -> Contender:
+    return Contender(name, prepare, takes=lambda cell: isinstance(cell, BlockCell) and cell.shared == shared)
 
 
 def gemm(case: GemmCase) -> Run:
@@ -80,5 +108,12 @@ def _variants(prepare: Callable[[Any], Run]) -> tuple[Contender, ...]:
     return (*untuned, Contender("itfs-tuned", partial(_tuned, prepare)))
 
 
-MOE = (*_variants(moe), Contender("itfs-invariant", partial(moe, batch_invariant=True)))
+MOE = (
+    *_variants(moe),
+    Contender("itfs-invariant", partial(moe, batch_invariant=True)),
+    _of_block("itfs-ids", _from_ids, shared=False),
+    _of_block("itfs-logits", _from_logits, shared=False),
+    _of_block("itfs-slot", _from_ids, shared=True),
+    _of_block("itfs-shared", _with_shared, shared=True),
+)
 GEMM = _variants(gemm)

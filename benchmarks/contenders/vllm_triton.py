@@ -93,7 +93,7 @@ def _candidates(cell: MoeCell, nearest: int) -> list[Tiles]:
     """vLLM's own choice, and the winners of the cells whose experts get the most similar number of rows."""
 
     def rows(other: MoeCell) -> float:
-        return math.log(other.tokens * other.sizes.topk / other.sizes.experts)
+        return math.log(other.rows_of_an_expert)
 
     similar = sorted(
         (c for c in _recorded_tiles() if c.mode == cell.mode), key=lambda c: abs(rows(c) - rows(cell))

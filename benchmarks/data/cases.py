@@ -6,8 +6,20 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from benchmarks.cells import GROUPED_MODES, SCALE_BLOCK, Cell, Gate, GemmCell, MoeCell
+import itfs
+from benchmarks.cells import (
+    GROUPED_MODES,
+    ROUTERS,
+    SCALE_BLOCK,
+    SHAPES,
+    BlockCell,
+    Cell,
+    Gate,
+    GemmCell,
+    MoeCell,
+)
 from benchmarks.data.operands import Operand, gaussian, grouped_gaussian
 
 # Four times an H100's L2 cache, or twice the 256 MiB last-level cache of an MI300X or MI355X.
@@ -73,18 +85,21 @@ class MoeCase:
         self.cell, self.weights, self.device = cell, weights, weights.w1.values.device
         sizes = cell.sizes
         self.x = torch.randn(cell.tokens, sizes.hidden, dtype=torch.bfloat16, device=self.device)
-        # The first k of these exponential clocks are a draw by popularity, without replacement.
-        clocks = torch.empty(cell.tokens, sizes.experts, device=self.device).exponential_()
-        if cell.routing == "skewed":
-            clocks *= torch.randperm(sizes.experts, device=self.device) + 1
-        self.topk_ids = clocks.topk(sizes.topk, largest=False).indices.int()
-        self.scores = torch.randn(cell.tokens, sizes.topk, device=self.device).bfloat16()  # the chosen logits
-        self.topk_weight = self.scores.float().softmax(-1)
+        self.topk_weight, self.topk_ids = self._routing()
 
         self.weight_bytes = weights.expert_bytes * self.topk_ids.unique().numel()
         self.bytes = self.weight_bytes + 2 * self.x.nbytes
         self.flops = 6 * cell.tokens * sizes.topk * sizes.hidden * sizes.inter
         self.copies = min(len(weights.copies), copies_needed(self.weight_bytes))
+
+    def _routing(self) -> tuple[Tensor, Tensor]:
+        cell, sizes = self.cell, self.cell.sizes
+        # The first k of these exponential clocks are a draw by popularity, without replacement.
+        clocks = torch.empty(cell.tokens, sizes.experts, device=self.device).exponential_()
+        if cell.routing == "skewed":
+            clocks *= torch.randperm(sizes.experts, device=self.device) + 1
+        self.scores = torch.randn(cell.tokens, sizes.topk, device=self.device).bfloat16()  # the chosen logits
+        return self.scores.float().softmax(-1), clocks.topk(sizes.topk, largest=False).indices.int()
 
     @cached_property
     def expected(self) -> Tensor:
@@ -99,6 +114,22 @@ class MoeCase:
             h *= 1 if weights.smooth2 is None else weights.smooth2[expert]
             out.index_add_(0, tokens, weights.w2.times(h, expert) * self.topk_weight.view(-1, 1)[slots])
         return out
+
+
+class BlockCase(MoeCase):
+    """`routed` is what `router` gives for `logits`."""
+
+    cell: BlockCell
+
+    def _routing(self) -> tuple[Tensor, Tensor]:
+        sizes, options = SHAPES[self.cell.shape], ROUTERS[self.cell.shape]
+        self.logits = torch.randn(self.cell.tokens, sizes.experts, device=self.device)
+        bias = torch.randn(sizes.experts, device=self.device) / 100 if "groups" in options else None
+        self.router = itfs.Router(sizes.topk, selection_bias=bias, **options)
+        weight, ids = self.routed = self.router(self.logits)
+        if self.cell.shared:
+            return pad(weight, (0, 1), value=1.0), pad(ids, (0, 1), value=sizes.experts)
+        return weight, ids
 
 
 class GemmCase:
@@ -157,11 +188,13 @@ class Cases:
         if isinstance(cell, GemmCell):
             self._last = GemmCase(cell, self.device, self._rotate)
         else:
-            self._last = MoeCase(cell, weights or MoeWeights(cell, self.device, self._rotate))
+            kind = BlockCase if isinstance(cell, BlockCell) else MoeCase
+            self._last = kind(cell, weights or MoeWeights(cell, self.device, self._rotate))
         return self._last
 
     def _weights_to_keep(self, cell: Cell) -> MoeWeights | None:
         last = self._last
-        if isinstance(last, MoeCase) and (last.cell.shape, last.cell.mode) == (cell.shape, cell.mode):
-            return last.weights
-        return None
+        if not isinstance(last, MoeCase) or not isinstance(cell, MoeCell):
+            return None
+        old, new = ((each.shape, each.sizes, each.mode) for each in (last.cell, cell))
+        return last.weights if old == new else None

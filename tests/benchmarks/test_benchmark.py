@@ -1,5 +1,6 @@
 """The benchmark's own parts: a wrong reference or a wrong mean would make its figures false."""
 
+import collections
 import contextlib
 import ctypes
 import math
@@ -9,7 +10,7 @@ import time
 
 import pytest
 
-from benchmarks import cells, measure, publish, report, results, runner
+from benchmarks import cells, contenders, measure, publish, report, results, runner
 from benchmarks.contenders import other_gpus, ours
 from benchmarks.contenders.base import Contender, Machine
 from benchmarks.data.cases import Cases, worst_row_error
@@ -36,6 +37,17 @@ def test_the_reference_agrees_with_the_gemms(mode, groups):
     assert worst_row_error(ours.gemm(case)(0), case.expected) < 0.01
 
 
+@pytest.mark.parametrize(("mode", "shared"), [("bf16", False), ("fp8-block", True)])
+def test_both_forms_of_the_block_do_the_same_work(monkeypatch, mode, shared):
+    monkeypatch.setitem(cells.SHAPES, "dsv3-ep", cells.Shape(experts=16, topk=2, hidden=256, inter=128))
+    cell = cells.BlockCell("dsv3-ep", mode, 9, shared=shared)
+    case = Cases("cpu", rotate=False).of(cell)
+    serving = contenders.serving(cell, Machine("cpu", "CPU", frozenset(), None))
+    forms = [each.prepare(case) for each in serving if each.name in cells.SUITES["block"].ours]
+    assert len(forms) == 2 and case.topk_ids.shape == (9, 2 + shared)
+    assert max(worst_row_error(run(0), case.expected) for run in forms) < 0.01
+
+
 @pytest.mark.parametrize(("last_row", "status"), [(1, "ok"), (0, "wrong"), (math.nan, "wrong")])
 def test_one_bad_row_fails_the_check(monkeypatch, last_row, status):
     def prepare(case):
@@ -43,7 +55,7 @@ def test_one_bad_row_fails_the_check(monkeypatch, last_row, status):
         result[-1] *= last_row
         return lambda copy: result
 
-    monkeypatch.setattr(measure, "_contender", lambda *_: Contender("peer", prepare))
+    monkeypatch.setattr(contenders, "named", lambda *_: Contender("peer", prepare))
     monkeypatch.setattr(measure, "_cases", lambda machine, rotate: Cases("cpu", rotate=False))
     row = Row("moe", "tiny", "bf16", 300, "", "peer", "CPU")
     machine = Machine("cpu", "CPU", frozenset(), None)
@@ -80,6 +92,7 @@ def test_publishing_rewrites_only_the_figures_of_the_suites_that_ran(tmp_path):
     marked = "<!-- figures: {} -->\n{}\n<!-- end -->\n".format
     page, readme = tmp_path / "docs/performance.md", tmp_path / "README.md"
     page.write_text("Prose.\n" + marked("moe", "stale") + marked("gemm", "kept"))
+    (tmp_path / "docs/costs.md").write_text("# Costs\n")
     readme.write_text(marked("headline", "stale"))
     times = [("moe", "mixtral", "bf16", "itfs", 10), ("moe", "mixtral", "bf16", "vllm", 25)]
     for shape, us in (("mixtral", 5), ("dsv3-ep", 8)):
@@ -88,7 +101,8 @@ def test_publishing_rewrites_only_the_figures_of_the_suites_that_ran(tmp_path):
     publish.to_docs(rows, tmp_path)
     text = page.read_text()
     assert text.startswith("Prose.") and marked("gemm", "kept") in text
-    assert "| all | 1 of 1 | 2.50 |" in text and "| int4 | 0.50 to 0.80 |" in text
+    assert "| all | 1 of 1 | 2.50 |" in text
+    assert "| int4 | 0.50 to 0.80 |" in (tmp_path / "docs/costs.md").read_text()
     assert "stale" not in text + readme.read_text() and "| 1 | 2.50 | 2.50 | 2.50 |" in readme.read_text()
     assert "mixtral,bf16,1,,,10.0,25.0,25.0,vllm,2.50" in (tmp_path / "docs/figures/moe.csv").read_text()
     assert (tmp_path / "docs/figures/benchmark.png").exists()
@@ -98,9 +112,41 @@ def test_aiter_compiles_before_it_is_timed_and_with_far_more_time(monkeypatch):
     seconds = {}
     monkeypatch.setattr(Worker, "call", lambda self, *args: seconds.update({args[-1]: self._timeout_seconds}))
     runner.compile_peers(
-        None, [runner.Job("moe", cells.MOE_CELLS[0], name) for name in ("itfs", "vllm", "aiter")]
+        None, [runner.Job("moe", cells.MOE_CELLS[0], name) for name in ("itfs", "vllm", "aiter")], 30
     )
     assert seconds.keys() == {"vllm", "aiter"} and seconds["aiter"] > 10 * seconds["vllm"]
+
+
+def test_a_peer_that_never_compiles_is_given_up_and_costs_the_others_nothing(monkeypatch):
+    calls = collections.Counter()
+
+    def call(self, function, machine, cell, name):
+        calls[name] += 1
+        if name == "deepgemm" or (name, calls[name]) == ("vllm", 1):
+            raise WorkerError("no nvcc" if name == "deepgemm" else "CUDA out of memory")
+
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    runner.compile_peers(
+        None, [runner.Job("moe", c, n) for c in cells.MOE_CELLS for n in ("deepgemm", "vllm")], 30
+    )
+    assert calls == {"deepgemm": 4, "vllm": len(cells.MOE_CELLS) + 1}
+
+
+def test_a_slow_plain_read_scales_the_floor():
+    row = Row("moe", "mixtral", "bf16", 1, "", "itfs", "GPU", "ok", 100, 80, 84, 3.067e6)
+    text = report.markdown([row])
+    assert (
+        "| 80.0% |" in text and "3.067 TB/s. With that rate in the floor, the shares are 84.0% (all)" in text
+    )
+
+
+def test_the_block_s_report_has_a_difference_and_a_ratio():
+    times = [("", "ids", 20), ("", "logits", 21.2), ("shared", "slot", 25), ("shared", "shared", 25.5)]
+    rows = [
+        Row("block", "mixtral", "bf16", 1, kind, f"itfs-{name}", "GPU", "ok", us) for kind, name, us in times
+    ]
+    assert "| mixtral | bf16 | 1 | 20.0 | 21.2 | 25.0 | 25.5 | 1.2 | 1.020 |" in report.markdown(rows)
 
 
 def test_a_worker_that_dies_or_hangs_is_replaced():

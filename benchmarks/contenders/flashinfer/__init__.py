@@ -1,0 +1,1 @@
+"""FlashInfer 0.7.8's two MoE layers for Hopper."""
