@@ -94,10 +94,15 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
   }
   static ITFS_DEVICE bool is_up_row(int i) { return kEpilogue == kGated && i % kWidth >= kColumns; }
 
+  ITFS_DEVICE GroupArrays arrays(const Tile& tile) const { return {p.mm, tile.group}; }
+  ITFS_DEVICE const TensorMap& weight_map(const Tile& tile) const {
+    return p.maps[arrays(tile).is_shared ? kMapOfSharedW : kMapOfW];
+  }
+
   // The index of row i's scale or bias. Rows past the last use the last one's, since reading further could
   // give another expert's NaN.
   ITFS_DEVICE int index_in(const Scales& scales, const Tile& tile, int i) const {
-    return weight_scale_index(scales, tile.group, lesser(column_of(tile, i), n() - 1), is_up_row(i));
+    return weight_scale_index(scales, arrays(tile).index, lesser(column_of(tile, i), n() - 1), is_up_row(i));
   }
   ITFS_DEVICE int block_scale_index(const Tile& tile, int i) const {
     return index_in(p.mm.block_scales, tile, i * kScaleRows);

@@ -35,7 +35,8 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
 template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (is_elected()) {
     const bool has_map = warp == kMapOfW || (warp == kMapOfX && !block.gathers()) ||
-                         (warp == kMapOfOut && Block::kEpilogue != kDirect);
+                         (warp == kMapOfOut && Block::kEpilogue != kDirect) ||
+                         (warp == kMapOfSharedW && !kIsGemm && block.p.mm.shared.w);
     if (has_map) prefetch_map(block.p.maps[warp]);
     make_barriers(block, warp);
   }

@@ -35,10 +35,10 @@ ITFS_SHARED_CODE bool is_up(EpilogueKind epilogue) { return epilogue >= kGated; 
 // Which operand the two blocks of a cluster share. Each loads half of it, and multicasts that to both.
 enum Pairing : int { kAlone, kShareRows, kShareWeights };
 
-enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX };
+enum Mapped : int { kMapOfW, kMapOfOut, kMapOfX, kMapOfSharedW };
 
 struct TileParams {
-  TensorMap maps[3];  // over [groups][rows][bytes]
+  TensorMap maps[4];  // over [groups][rows][bytes]
   Matmul mm;
   int* claimed;  // counts a MoE layer's claimed tiles; a GEMM's are assigned round-robin
   int blocks;    // of rows, in a full tile

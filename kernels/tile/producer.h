@@ -16,7 +16,7 @@ template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const 
 
 template <class Block> ITFS_DEVICE Box weight_box(const Block& block, const Tile& tile, int step, int i) {
   if (kIsGemm && block.p.mm.prepared) return {0, block.column_of(tile, i), step};
-  return {step * kWeightStepBytes, block.column_of(tile, i), tile.group};
+  return {step * kWeightStepBytes, block.column_of(tile, i), block.arrays(tile).index};
 }
 
 // Prefetches the first steps of weights to L2, because memory would otherwise be idle while the previous
@@ -31,7 +31,7 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   for (int step = first; step < end; ++step) {
 #pragma unroll 1
     for (int row = own; row < (kIsGemm ? own + 1 : 2 * Block::kWidth); row += box_rows)
-      tma_prefetch(block.p.maps[kMapOfW], weight_box(block, tile, step, row));
+      tma_prefetch(block.weight_map(tile), weight_box(block, tile, step, row));
   }
 }
 
@@ -74,7 +74,7 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
     for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
       const int row = (i + rank % kWeightShares) * kBoxRows;
       if (i > 0 && skips_box) break;
-      tma_load<kWeightShares>(stage + row * kWeightStepBytes, p.maps[kMapOfW],
+      tma_load<kWeightShares>(stage + row * kWeightStepBytes, block.weight_map(tile),
                               weight_box(block, tile, step, row), full, weight_policy);
     }
 #pragma unroll
@@ -164,7 +164,9 @@ class ScaleCopier {
  public:
   template <class Block>
   ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot, int thread)
-      : mm_(block.p.mm), place_(opaque(u32(thread * sizeof(float)))) {
+      : mm_(block.p.mm),
+        w_(block.arrays(tile).scales(mm_.block_scales)),
+        place_(opaque(u32(thread * sizeof(float)))) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = i * kCopyThreads + thread;
@@ -175,23 +177,24 @@ class ScaleCopier {
   }
 
   template <bool kAreFloats> ITFS_DEVICE void copy(int step, StageScales& to) const {
-    const Scales &x = mm_.x.scales, &w = mm_.block_scales;
+    const Scales& x = mm_.x.scales;
     const float* x_from = opaque(static_cast<const float*>(x.values.data) + step * x.column_stride);
     const u32 x_to = shared_address(to.x) + place_;
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
       copy_float_if(x_index_[i] >= 0, x_to + i * kCopyThreads * sizeof(float), x_from + u32(x_index_[i]));
-    const int index = w_index_ + step * w.column_stride;
+    const int index = w_index_ + step * mm_.block_scales.column_stride;
     if constexpr (kAreFloats) {
-      copy_float_if(w_index_ >= 0, x_to + sizeof to.x, static_cast<const float*>(w.values.data) + index);
+      copy_float_if(w_index_ >= 0, x_to + sizeof to.x, static_cast<const float*>(w_.data) + index);
     } else if (w_index_ >= 0) {
-      to.w[place_ / sizeof(float)] = load_scale(w.values, index);
+      to.w[place_ / sizeof(float)] = load_scale(w_, index);
       publish_to_block();
     }
   }
 
  private:
   const Matmul& mm_;
+  const Array w_;
   const u32 place_;
   int x_index_[kRows], w_index_;  // -1: nothing to copy
 };

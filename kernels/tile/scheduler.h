@@ -30,7 +30,7 @@ template <class Block> ITFS_DEVICE Tile only_tile(const Block& block) {
 template <class Block>
 ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, TwoFloats Affine::* field,
                              const Scales& scales, float absent) {
-  const Array& from = scales.values;
+  const Array from = block.arrays(tile).scales(scales);
   constexpr int kEach = 2 * Block::kWidth / kLanes;
   const int lane = lane_index();
   float* const to = &(slot.affine[lane / 2].*field).values[lane % 2];
@@ -61,7 +61,8 @@ ITFS_DEVICE void fill_affine(const Block& block, const Tile& tile, Slot& slot, T
 template <class Block> ITFS_DEVICE void fill_scale_table(const Block& block, const Tile& tile, Slot& slot) {
   const Scales& scales = block.p.mm.block_scales;
   const int lane = lane_index(), first = block.first_step();
-  const float* from = static_cast<const float*>(scales.values.data) + block.block_scale_index(tile, lane % 4);
+  const float* from = static_cast<const float*>(block.arrays(tile).scales(scales).data) +
+                      block.block_scale_index(tile, lane % 4);
 #pragma unroll 1
   for (int step = first + lane / 4; step < block.end_step(); step += kLanes / 4)
     copy_float(&slot.block_scales[step - first][lane % 4], from + step * scales.column_stride);

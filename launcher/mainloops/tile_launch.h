@@ -16,8 +16,12 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
   const int box_rows =
       plan.epilogue == kDirect ? plan.width : weight_box_rows(plan.epilogue, plan.width, plan.pairing);
-  ITFS_TRY(encode(p.maps[kMapOfW], mm.prepared ? prepared : weights_of(mm), kWeightStepBytes,
-                  box_rows >> mm.gated, 1 << mm.gated, plan.fetch_256));
+  const auto encode_weights = [&](Mapped map, const Extent& weights) {
+    return encode(p.maps[map], weights, kWeightStepBytes, box_rows >> mm.gated, 1 << mm.gated,
+                  plan.fetch_256);
+  };
+  ITFS_TRY(encode_weights(kMapOfW, mm.prepared ? prepared : weights_of(mm)));
+  if (mm.shared.w) ITFS_TRY(encode_weights(kMapOfSharedW, shared_weights_of(mm)));
   if (!mm.source_rows) {
     ITFS_TRY(encode(p.maps[kMapOfX],
                     {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},

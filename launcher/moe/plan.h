@@ -114,7 +114,10 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
 }
 
 // The mainloops that can find a shared expert's weights.
-inline bool takes_shared(const Plan& plan) { return plan.mainloop == ITFS_MAINLOOP_STREAM; }
+inline bool takes_shared(const Plan& plan) {
+  return plan.mainloop == ITFS_MAINLOOP_STREAM ||
+         (plan.mainloop == ITFS_MAINLOOP_TILE && !plan.is_weight_only);
+}
 
 // If a shared expert can't join the routed ones, the plan is for those alone.
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {

@@ -5,6 +5,7 @@ import random
 import pytest
 
 import itfs
+from itfs import reference
 from itfs.abi import Mainloop
 from itfs.reference import cases
 from tests.emulator import Edit, emulate
@@ -12,11 +13,16 @@ from tests.emulator.tactics import declared_kernels, results
 from tests.ops import exact, layouts
 from tests.ops.grouping import gemm, make_ragged
 from tests.ops.judge import FLOAT32_NOISE, assert_exact
+from tests.ops.moe import test_block
 
 pytestmark = pytest.mark.emulated
 MOE_KINDS = ("bf16", "fp8_block", "int8", "int8_smooth", "int4")
 KINDS = (*MOE_KINDS, *cases.GEMM_LAYOUTS, "mm")
 WAIT, RELEASE = "wgmma_wait<0>();", "if (b == kBlocks - 1) stages_.release(stage);"
+
+
+def whole_layer(output=None, workspace=None, **case):
+    return test_block.call(test_block.layer_of(case), case, output=output, workspace=workspace)
 
 
 def exact_calls(kind):
@@ -28,6 +34,9 @@ def exact_calls(kind):
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=496, inter=176)
         if kind == "int8":  # the short down's second step overlaps its first
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=320, inter=144)
+        if kind in ("bf16", "fp8_block", "int8"):
+            case = test_block.exact_with_shared(kind, tokens=20)
+            yield whole_layer, case, reference.moe(**case)
     elif kind == "mm":
         for m in (1, 70):
             yield itfs.mm_fp8, *exact.mm_case(m=m, n=96, k=1664, prepared=True)
@@ -81,6 +90,12 @@ def test_every_tile_tactic_is_exact(kind):
 def test_a_planted_race_is_noticed(kind, file, statement, replacement, message):
     with pytest.raises((AssertionError, itfs.Error), match=message):
         check_every_tactic(kind, Edit(f"kernels/tile/{file}", statement, replacement))
+
+
+def test_a_shared_expert_needs_no_launch_of_its_own():
+    with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
+        whole_layer(**test_block.exact_with_shared("fp8_block", tokens=150))
+    assert [launch.name for launch in gpu.launches] == ["itfs_prepare", "itfs_tile_layer", "itfs_combine"]
 
 
 def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
