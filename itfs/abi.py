@@ -6,11 +6,11 @@ Each call's struct starts with its own size and grows only at its end, where zer
 
 import enum
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Dtype(enum.IntEnum):
@@ -128,15 +128,15 @@ class Struct:
             raise TypeError(f"{self.name} has no field {', '.join(values)}")
         return packed
 
-    def packer(self, packed: bytes, names: Sequence[str]) -> tuple[Callable[..., bytes], Callable, list[Any]]:
-        """`pack(*arrange(addresses + kept))` is the struct `packed`, with addresses in the fields `names`."""
+    def packer(self, packed: bytes, places: Mapping[str, int]) -> tuple[Callable[..., bytes], Callable, list]:
+        """`pack(*arrange(addresses + kept))` is `packed`, with each field of `places` from `addresses`."""
         codes, order, end = "", [], 0
-        kept: list[Any] = []
-        for start, place in [*sorted((self.offset_of(n), i) for i, n in enumerate(names)), (self.size, None)]:
+        kept: list[bytes] = []
+        for start, place in [*sorted((self.offset_of(n), i) for n, i in places.items()), (self.size, None)]:
             if any(between := packed[end:start]):
                 codes += f"{len(between)}s"
-                order.append(len(names) + len(kept))
-                kept.append(between)
+                kept.insert(0, between)
+                order.append(-len(kept))
             else:
                 codes += f"{len(between)}x"
             if place is not None:

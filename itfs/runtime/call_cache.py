@@ -31,8 +31,11 @@ class CallCache(Generic[Prepared]):
     def __init__(self) -> None:
         self.entries: dict[object, list[tuple[Absent, Twins, Callable, Callable, Prepared]]] = call_cache()
 
-    def find(self, tensors: Sequence[Any], options: object) -> tuple[object, Prepared | None]:
-        """The key, and the call if it is known. The first two of `tensors` are never optional."""
+    def find(self, tensors: Sequence[Any], options: object) -> tuple[Any, Prepared | None]:
+        """A known call, with `distinct(tensors)`; or else the key to add it by, and None.
+
+        The first two of `tensors` are never optional.
+        """
         if _len_torch_dispatch_stack():
             return None, None  # the guard sees every other tracer, but not make_fx
         try:
@@ -46,8 +49,8 @@ class CallCache(Generic[Prepared]):
                 if tensors[place] is not None:
                     break
             else:
-                if (not twins or _are_twins(tensors, twins)) and matches(*guarded(tensors)):
-                    return key, prepared
+                if (not twins or _are_twins(tensors, twins)) and matches(*(given := guarded(tensors))):
+                    return given, prepared
         return key, None
 
     def add(self, key: object, tensors: Sequence[Any], prepared: Prepared) -> Prepared:
@@ -58,6 +61,11 @@ class CallCache(Generic[Prepared]):
             older = self.entries.get(key, [])[: MAX_VARIANTS - 1]
             self.entries[key] = [(absent, twins, guarded, matcher(*guarded(tensors)), prepared), *older]
         return prepared
+
+
+def distinct(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Those that are present, each once."""
+    return _split(tensors)[2](tensors)
 
 
 def _are_twins(tensors: Sequence[Any], twins: Twins) -> bool:

@@ -1,6 +1,6 @@
 """From a checked problem to a call that is ready to launch, with the tactic that is chosen for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -46,9 +46,9 @@ def prepare(problem: Problem, choice: Choice, **more_sizes: int) -> Call:
     )
 
 
-def launcher(call: Call, struct: abi.Struct, names: Sequence[str]) -> Callable[[list[int]], None]:
-    """A function that launches `call` with the addresses in `names`, wherever in the struct those lie."""
-    pack, arrange, rest = struct.packer(call.pack(*[0] * len(struct.addresses)) + call.sizes, names)
+def launcher(call: Call, struct: abi.Struct, places: Mapping[str, int]) -> Callable[[list[int]], None]:
+    """A function that launches `call` given a list of addresses, in which `places` finds each field's."""
+    pack, arrange, rest = struct.packer(call.pack(*[0] * len(struct.addresses)) + call.sizes, places)
     run = call.library.launch
 
     def launch(addresses: list[int]) -> None:

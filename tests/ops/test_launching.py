@@ -222,7 +222,7 @@ def test_a_call_that_gives_one_tensor_twice_is_remembered_too(device):
 def test_new_tensors_like_the_last_are_not_checked_again(device, mode, monkeypatch):
     with mode():
         want = itfs.asm_moe(**put(moe_case("fp8"), device))
-        monkeypatch.setattr(launch, "moe_problem", lambda arguments: pytest.fail("checked again"))
+        monkeypatch.setattr(launch, "block_of", lambda arguments: pytest.fail("checked again"))
         assert_same_bits(itfs.asm_moe(**put(moe_case("fp8"), device)), want)
 
 

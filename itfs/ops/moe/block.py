@@ -3,9 +3,8 @@
 Then the shared expert runs first, into the end of the workspace, and the routed call adds that to its result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from operator import itemgetter
 from typing import NamedTuple
 
 from itfs import abi
@@ -27,13 +26,6 @@ _PARTS = (*STACKS[1], *STACKS[2])
 _SHARED_NAME = {name: f"shared_{name}" for name in _PARTS} | {"topk_weight": "shared_weight"}
 
 
-class Launcher(NamedTuple):
-    call: calls.Call  # the routed experts'
-    launch: Launch  # takes the addresses of `inputs`, then of the output, the workspace and the stream
-    inputs: list[str]
-    workspace_bytes: int
-
-
 class Block(NamedTuple):
     routed: Problem
     shared: Problem | None = None  # only if it needs a call of its own
@@ -45,26 +37,28 @@ class Block(NamedTuple):
     def workspace_bytes(self) -> int:
         return self._scratch_bytes() + self._addend_bytes()
 
-    def launcher(self) -> Launcher:
-        scratch_bytes, inputs = self._scratch_bytes(), _inputs(self.routed)
+    def launcher(self, places: Mapping[str, int], count: int) -> tuple[calls.Call, Launch]:
+        """The routed experts' call, and a function that launches all, given a list of `count` addresses.
+
+        `places` finds each of the flat arguments in that list, and the stream.
+        """
+        scratch_bytes = self._scratch_bytes()
+        call, routed = _prepare(self.routed, scratch_bytes, {**places, "addend": count})
         if self.shared is None:
-            return Launcher(*_prepare(self.routed, scratch_bytes), inputs, scratch_bytes)
-        call, routed = _prepare(self.routed, scratch_bytes, "addend")
-        shared = _prepare(self.shared, scratch_bytes)[1]
-        shared_inputs = [_SHARED_NAME.get(name, name) for name in _inputs(self.shared)]
-        count, inputs = len(inputs), [*dict.fromkeys(inputs + shared_inputs)]
-        for_shared = itemgetter(*map(inputs.index, shared_inputs))
+            return call, routed
+        own = {name: places[shared] for name, shared in _SHARED_NAME.items() if shared in places}
+        shared = _prepare(self.shared, scratch_bytes, {**places, **own, "output": count})[1]
+        workspace = places["workspace"]
 
         def launch(addresses: list[int]) -> None:
-            output, workspace, stream = addresses[-3:]
-            addend = workspace + scratch_bytes
+            addresses.append(addresses[workspace] + scratch_bytes)
             try:
-                shared([*for_shared(addresses), addend, workspace, stream])
+                shared(addresses)
             except ValueError as error:
                 raise _about_shared(error) from None
-            routed([*addresses[:count], output, workspace, stream, addend])
+            routed(addresses)
 
-        return Launcher(call, launch, inputs, scratch_bytes + self._addend_bytes())
+        return call, launch
 
     def _scratch_bytes(self) -> int:
         routed = self.routed.plan().workspace_bytes
@@ -121,16 +115,13 @@ def _with(problem: Problem, arguments: Arguments, sizes: Sizes) -> Problem:
     return replace(problem.resized(**sizes), arguments={**problem.arguments, **arguments})
 
 
-def _inputs(problem: Problem) -> list[str]:
-    return [name for name in problem.present() if name not in ("output", "workspace", "addend")]
-
-
-def _prepare(problem: Problem, workspace_bytes: int, *last: str) -> tuple[calls.Call, Launch]:
+def _prepare(problem: Problem, workspace_bytes: int, places: Mapping[str, int]) -> tuple[calls.Call, Launch]:
     choice = calls.choose(problem, choices.lookup)
     problem.plan(choice)  # refuses a tactic that can't serve it
     call = calls.prepare(problem, choice, workspace_bytes=workspace_bytes)
-    names = (*_inputs(problem), "output", "workspace", "stream", *last)
-    return call, calls.launcher(call, abi.MOE, names)
+    return call, calls.launcher(
+        call, abi.MOE, {name: places[name] for name in (*problem.present(), "stream")}
+    )
 
 
 def _about_shared(error: Exception) -> Exception:

@@ -6,11 +6,12 @@ from enum import Enum
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from itfs.ops.moe.arguments import STACKS, taken_apart
 from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.gate import Gate
-from itfs.ops.moe.launch import Tensors, launch
+from itfs.ops.moe.launch import Tensors, find, launch, run
 from itfs.ops.sorting.checks import BUFFERS
 from itfs.ops.weight_stack import Weights
 
@@ -94,6 +95,10 @@ def asm_moe(
         getattr(w1, "is_shuffled", False),
         getattr(w2, "is_shuffled", False),
     )
+    if not is_dynamo_compiling():
+        given, prepared = find(tensors, key)
+        if prepared is not None and not prepared.requires_grad:
+            return run(prepared, tensors, given)
     return launch(tensors, key, _named, "asm_moe")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -15,11 +14,12 @@ from itfs.ops.moe.checks import output_dtype
 from itfs.ops.sorting import call as sorting
 from itfs.ops.sorting.checks import BUFFERS, check_buffers
 from itfs.runtime import calls, memory, tracing
-from itfs.runtime.call_cache import CallCache
-from itfs.runtime.memory import SUSPECT_BELOW, address
+from itfs.runtime.call_cache import CallCache, distinct
+from itfs.runtime.memory import SUSPECT_BELOW
 from itfs.runtime.shortcuts import allocator, lender, mark_written
 
 _LEADING = ("hidden_states", "w1", "output", "workspace")
+_APPENDED = ("output", "workspace", "stream")
 
 Tensors = Sequence[Any]
 _data_ptr = Tensor.data_ptr
@@ -28,20 +28,22 @@ _data_ptr = Tensor.data_ptr
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     call: calls.Call
-    launch: Callable[[list[int]], None]  # takes the addresses of the inputs, output, workspace and stream
+    launch: Callable[[list[int]], None]  # takes the addresses of the distinct tensors, then of _APPENDED
     names: tuple[str, ...]  # of the tensors
-    inputs: Callable[[Tensors], Tensors]  # those that the library reads: hidden_states, w1, w2 and the rest
+    output_place: int  # among the distinct tensors, if it is one
+    workspace_place: int
     new_output: Callable[[], Tensor]
     take_workspace: Callable[[int], int]
     give_workspace: Callable[[int], object]
     workspace_bytes: int
     input_bytes: int
     output_bytes: int
-    has_extras: bool
+    has_extras: bool  # or has no tokens
     requires_grad: bool
 
 
 _cache: CallCache[_Prepared] = CallCache()
+find = _cache.find
 
 
 def run_moe(**arguments: Any) -> Tensor:
@@ -62,40 +64,43 @@ def launch(
     """
     compiling, prepared = is_dynamo_compiling(), None
     if not compiling:
-        found, prepared = _cache.find(tensors, key)
+        found, prepared = find(tensors, key)
     if prepared is None or prepared.requires_grad:
         traced = compiling or (prepared is None and tracing.needs_operator(*tensors))
         if traced or (is_grad_enabled() and calls.need_grad(*tensors)):
             from itfs.ops import torch_ops  # registers operators, so only when they are needed
 
             return torch_ops.moe(traced, caller, named(tensors, key))
-        prepared = prepared or _cache.add(found, tensors, _prepare(named(tensors, key), len(tensors)))
+        if prepared is None:
+            prepared = _cache.add(found, tensors, _prepare(named(tensors, key), tensors))
+            found = distinct(tensors)
+    return run(prepared, tensors, found)
 
-    at = [*map(_data_ptr, prepared.inputs(tensors))]
+
+def run(prepared: _Prepared, tensors: Tensors, given: Tensors) -> Tensor:
+    """The eager call that `find` knows. The public calls come straight here if no tensor needs a gradient."""
+    at = [*map(_data_ptr, given)]
     for start in at:  # quicker than min()
         if start < SUSPECT_BELOW:
             memory.require_all(dict(zip(prepared.names, tensors, strict=True)))
             break
-    x_at, output, workspace = at[0], tensors[2], tensors[3]
+    output, workspace = tensors[2], tensors[3]
     if output is None:
         output = prepared.new_output()
         output_at = output.data_ptr()
     else:
-        output_at = address("output", output)
+        output_at = at[prepared.output_place]
         mark_written((output,))
-        if output is not tensors[0] and -prepared.output_bytes < output_at - x_at < prepared.input_bytes:
+        if output is not tensors[0] and -prepared.output_bytes < output_at - at[0] < prepared.input_bytes:
             checks.in_place_or_apart(tensors[0], output)
-    workspace_at = 0
     if workspace is not None:
-        workspace_at = address("workspace", workspace)
-        _check_apart(prepared, workspace_at, x_at, output_at)
+        workspace_at = at[prepared.workspace_place]
+        _check_apart(prepared, workspace_at, at[0], output_at)
         mark_written((workspace,))
-    if (x_at | at[1] | at[2] | output_at | workspace_at) % checks.ALIGNMENT:
-        _check_alignment(prepared, tensors)
     if prepared.has_extras:
         _run_extras(prepared, dict(zip(prepared.names, tensors, strict=True)))
-    if not prepared.output_bytes:
-        return output
+        if not prepared.output_bytes:
+            return output
 
     stream = prepared.call.stream()
     if workspace is None:
@@ -103,6 +108,9 @@ def launch(
     try:
         at += output_at, workspace_at, stream
         prepared.launch(at)
+    except ValueError:  # the library checks alignment on every call, but can say less about it
+        _check_alignment(prepared, dict(zip(prepared.names, tensors, strict=True)))
+        raise
     finally:
         if workspace is None:
             prepared.give_workspace(workspace_at)
@@ -118,14 +126,22 @@ def _frozen(value: object) -> object:
     return tuple(value) if type(value) is list else value
 
 
-def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
-    block, names = block_of(arguments), tuple(arguments)[:count]
+def _prepare(arguments: dict[str, Any], tensors: Tensors) -> _Prepared:
+    block, names = block_of(arguments), tuple(arguments)[: len(tensors)]
     x, output, workspace = (arguments[name] for name in ("hidden_states", "output", "workspace"))
     memory.require_all(arguments)
     buffers = [arguments.get(name) for name in BUFFERS]
     if sorts := any(buffer is not None for buffer in buffers):
         check_buffers(buffers, arguments["topk_ids"], _global_experts(arguments))
-    call, launch, inputs, needed = block.launcher()
+    order = [id(tensor) for tensor in distinct(tensors)]
+    given = {
+        name: order.index(id(tensor))
+        for name, tensor in zip(names, tensors, strict=True)
+        if tensor is not None
+    }
+    appended = {name: len(order) + i for i, name in enumerate(_APPENDED)}
+    call, launch = block.launcher(given | appended, len(order) + len(appended))
+    needed = block.workspace_bytes()
     if workspace is not None:
         checks.dense("workspace", workspace)
         if workspace.nbytes < needed and x.numel():
@@ -138,14 +154,17 @@ def _prepare(arguments: dict[str, Any], count: int) -> _Prepared:
         call=call,
         launch=launch,
         names=names,
-        inputs=itemgetter(*map(names.index, inputs)),
+        output_place=given.get("output", 0),
+        workspace_place=given.get("workspace", 0),
         new_output=allocator(x.shape, output_dtype(x, output), x.device),
         take_workspace=take_workspace,
         give_workspace=give_workspace,
         workspace_bytes=needed,
         input_bytes=checks.span_bytes(x),
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
-        has_extras=sorts or ("expert_mask" in inputs and call.on_cpu_target),
+        has_extras=sorts
+        or not x.numel()
+        or (arguments.get("expert_mask") is not None and call.on_cpu_target),
         requires_grad=calls.need_grad(*arguments.values()),
     )
 
@@ -157,20 +176,20 @@ def _check_apart(prepared: _Prepared, workspace_at: int, x_at: int, output_at: i
         raise ValueError("workspace must not overlap output: give it memory of its own.")
 
 
-def _check_alignment(prepared: _Prepared, tensors: Tensors) -> None:
-    x, w1, w2 = prepared.inputs(tensors)[:3]
-    checks.aligned(hidden_states=x, output=tensors[2], workspace=tensors[3])
+def _check_alignment(prepared: _Prepared, arguments: dict[str, Any]) -> None:
+    names = ["hidden_states", "output", "workspace", "fc1_smooth_scale"]
     if not prepared.call.on_cpu_target:  # there, weights may lie anywhere in a mapped checkpoint
-        checks.aligned(w1=w1, w2=w2)
+        names += "w1", "w2", "shared_w1", "shared_w2"
+    checks.aligned(**{name: arguments.get(name) for name in names})
 
 
 def _run_extras(prepared: _Prepared, arguments: dict[str, Any]) -> None:
     """Checks a mask that the host can read, and fills AITER's sorted buffers."""
+    _check_alignment(prepared, arguments)  # before anything is written, or in place of the library
     mask, buffers = arguments.get("expert_mask"), [arguments.get(name) for name in BUFFERS]
     if mask is not None and prepared.call.on_cpu_target:
         routing.check_mask_values(mask, len(arguments["w1"]))
     if any(buffer is not None for buffer in buffers):
-        checks.aligned(fc1_smooth_scale=arguments.get("fc1_smooth_scale"))  # before anything is written
         ids, weights = arguments["topk_ids"], arguments["topk_weight"]
         sorting.sort_into(buffers, ids, weights, _global_experts(arguments), mask)
 

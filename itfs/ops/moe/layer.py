@@ -14,32 +14,24 @@ from itfs.ops import checks
 from itfs.ops.moe.arguments import OPTIONS, SHARED, SHARED_STACKS, STACKS, flattened, stack_of
 from itfs.ops.moe.block import Block, block_of
 from itfs.ops.moe.gate import Gate, gate_of
-from itfs.ops.moe.launch import Tensors, launch
+from itfs.ops.moe.launch import Tensors, find, launch, run
 from itfs.ops.router.checks import Rule
 from itfs.ops.router.module import Router, moved, one_per_row
 from itfs.ops.weight_stack import Weights
 
-_WITH_IDS = (
-    "hidden_states",
-    "topk_ids",
-    "output",
-    "workspace",
-    "topk_weight",
-    "a8_scale",
-    "shared_weight",
-    "padding",
-)
-_WITH_LOGITS = ("hidden_states", "logits", "output", "workspace", "selection_bias", *_WITH_IDS[5:])
+_WITH_IDS = ("hidden_states", "topk_ids", "output", "workspace", "topk_weight")
+_WITH_LOGITS = ("hidden_states", "logits", "output", "workspace", "selection_bias")
+_RARE = ("a8_scale", "shared_weight", "padding")
 _FIXED = (
     *OPTIONS,
     *STACKS[1],
     *STACKS[2],
+    *SHARED,
+    "shared",
     "w1_bias",
     "w2_bias",
     "expert_mask",
     "expert_map",
-    "shared",
-    *SHARED,
 )
 
 
@@ -133,20 +125,21 @@ class MoE(torch.nn.Module):
                 workspace=workspace,
             )
             return result.view(x.shape) if output is None else output
-        try:
-            rest = (x_scale, shared_weight, padding, *self._buffers.values())
-            if logits is None:
-                return launch(
-                    (x, topk_ids, output, workspace, topk_weight, *rest), self._key, self._named, "MoE"
-                )
-            if (router := self._modules.get("router")) is None:
+        key: str | tuple[str, Rule] = self._key
+        tensors = [x, topk_ids, output, workspace, topk_weight, *self._buffers.values()]
+        if logits is not None:
+            router: Any = self._modules.get("router")  # as an attribute, it takes a microsecond to find
+            if router is None:
                 raise ValueError(
                     "logits must be None in a layer with no router: give topk_weight and topk_ids."
                 )
             if topk_weight is not None or topk_ids is not None:
                 raise ValueError("topk_weight and topk_ids must be None with logits: give one or the other.")
-            tensors = (x, logits, output, workspace, router._buffers["selection_bias"], *rest)
-            return launch(tensors, (self._key, router._rule), self._named_with_logits, "MoE")
+            key, tensors[1], tensors[4] = (self._key, router._rule), logits, router._buffers["selection_bias"]
+        if not None is x_scale is shared_weight is padding:  # fewer tensors are found sooner
+            tensors += x_scale, shared_weight, padding
+        try:
+            return launch(tensors, key, self._named, "MoE")
         except (TypeError, ValueError) as error:
             raise in_layer_terms(error) from None
 
@@ -156,35 +149,34 @@ class MoE(torch.nn.Module):
         topk_weight: Tensor | None = None,
         topk_ids: Tensor | None = None,
         *,
-        logits: Tensor | None = None,
-        shared_weight: Tensor | None = None,
-        padding: Tensor | None = None,
         x_scale: Tensor | None = None,
         output: Tensor | None = None,
         workspace: Tensor | None = None,
+        **rest: Tensor | None,
     ) -> Tensor:
         """Module's way to `forward` adds a fifth to a call's time, so it is taken only where it matters.
 
         Backward hooks don't: there is no backward pass.
         """
         state = self.__dict__
-        plain = not (
+        is_watched = (
             is_dynamo_compiling() or type(x) is not Tensor
             or state["_forward_hooks"] or state["_forward_pre_hooks"]
             or _global_forward_hooks or _global_forward_pre_hooks
             or "_compiled_call_impl" in state or "forward" in state
         )  # fmt: skip
-        return (self.forward if plain else super().__call__)(
-            x,
-            topk_weight,
-            topk_ids,
-            logits=logits,
-            shared_weight=shared_weight,
-            padding=padding,
-            x_scale=x_scale,
-            output=output,
-            workspace=workspace,
-        )
+        if not (is_watched or rest):  # a call that `forward` has made before, with the same list of tensors
+            tensors = [x, topk_ids, output, workspace, topk_weight, *state["_buffers"].values()]
+            if x_scale is not None:
+                tensors += x_scale, None, None
+            given, prepared = find(tensors, state["_key"])
+            if prepared is not None and not prepared.requires_grad:
+                try:
+                    return run(prepared, tensors, given)
+                except ValueError as error:
+                    raise in_layer_terms(error) from None
+        call = super().__call__ if is_watched else self.forward
+        return call(x, topk_weight, topk_ids, x_scale=x_scale, output=output, workspace=workspace, **rest)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass may have a `forward` of its own, with other arguments, so it takes Module's way."""
@@ -226,15 +218,12 @@ class MoE(torch.nn.Module):
         """The flat arguments that every call has."""
         return {**self._buffers, **self._options}
 
-    def _named(self, tensors: Tensors, key: str) -> dict[str, Any]:
-        return self._with_own(dict(zip(_WITH_IDS, tensors, strict=False)))
-
-    def _named_with_logits(self, tensors: Tensors, key: tuple[str, Rule]) -> dict[str, Any]:
-        return self._with_own(dict(zip(_WITH_LOGITS, tensors, strict=False))) | {"router": key[1]}
-
-    def _with_own(self, per_call: dict[str, Any]) -> dict[str, Any]:
-        check_x_scale(per_call["hidden_states"], per_call["a8_scale"])
-        return per_call | self._arguments()
+    def _named(self, tensors: Tensors, key: str | tuple[str, Rule]) -> dict[str, Any]:
+        """`key` has the router's rule if the call has logits."""
+        first, rule = (_WITH_IDS, None) if isinstance(key, str) else (_WITH_LOGITS, key[1])
+        arguments = dict(zip((*first, *self._buffers, *_RARE), tensors, strict=False))
+        check_x_scale(arguments["hidden_states"], arguments.get("a8_scale"))
+        return arguments | self._options | {"router": rule}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """torch converts modules through this. A cast reaches only biases and 16-bit weights."""
@@ -246,18 +235,6 @@ class MoE(torch.nn.Module):
             return fn(tensor) if any(tensor is other for other in cast) else moved(tensor, fn)
 
         return super()._apply(convert, recurse)
-
-
-def shares_launches(layer: MoE) -> bool:
-    """Whether a GPU runs the layer's shared expert in the routed experts' launches, given few tokens."""
-    flat = layer._arguments()
-    if (
-        "shared_w1" not in flat
-        or flat["weight_on_input"]
-        or flat.keys() & {"expert_mask", "w1_bias", "w2_bias"}
-    ):
-        return False
-    return _empty_block(flat, None).shared is None
 
 
 def check_x_scale(x: object, x_scale: object) -> None:

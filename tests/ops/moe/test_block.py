@@ -10,7 +10,6 @@ from torch._subclasses import FakeTensorMode
 import itfs
 from itfs import Gate, MoE, Router, Weights, reference
 from itfs.ops.moe.batched import batched_moe
-from itfs.ops.moe.layer import shares_launches
 from itfs.reference.cases import Draw, moe_case
 from itfs.runtime import calls
 from tests.ops import exact, layouts
@@ -291,12 +290,6 @@ def test_the_batched_form_runs_only_the_routed_experts():
     case, counts = whole_block(), torch.full((8,), 16, dtype=torch.int32)
     x = case["hidden_states"].expand(8, -1, -1)
     assert_same_bits(batched_moe(layer_of(case), x, counts), batched_moe(MoE(*stacks(case)), x, counts))
-
-
-def test_a_plugin_can_ask_whether_the_shared_expert_needs_launches_of_its_own():
-    alike = whole_block()
-    others = whole_block("bf16"), alike | {"weight_on_input": True}, moe_case()
-    assert shares_launches(layer_of(alike)) and not any(shares_launches(layer_of(case)) for case in others)
 
 
 def zeros(*shape):
