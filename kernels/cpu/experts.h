@@ -56,18 +56,4 @@ inline int check_zero_points(const itfs_moe_args& args, int expert) {
   return check_zero_points("w2", w2_of(args, expert), args.hidden);
 }
 
-// A layer's shared expert, as a layer of one expert and one slot.
-inline itfs_moe_args shared_layer(const itfs_moe_args& args) {
-  itfs_moe_args one = args;
-  one.experts = one.topk = 1;
-  one.w1 = args.shared_w1, one.w2 = args.shared_w2;
-  one.fc1_scale = args.shared_fc1_scale, one.fc2_scale = args.shared_fc2_scale;
-  one.fc1_zero_point = args.shared_fc1_zero_point, one.fc2_zero_point = args.shared_fc2_zero_point;
-  one.fc1_global_scale = args.shared_fc1_global_scale, one.fc2_global_scale = args.shared_fc2_global_scale;
-  one.w1_bias = one.w2_bias = nullptr;
-  one.topk_weight = args.shared_weight, one.weight_on_input = false;
-  one.topk_weight_dtype = args.shared_weight_dtype, one.topk_weight_stride = args.shared_weight_stride;
-  return one;
-}
-
 }  // namespace itfs::cpu

@@ -1,6 +1,7 @@
 // A shared expert either joins the routed ones as one more expert in one more slot, or is a layer of its own
 // whose result the routed layer adds to its sum.
 #pragma once
+#include "moe/arguments.h"
 #include "moe/scratch.h"
 
 namespace itfs {
@@ -23,18 +24,9 @@ inline itfs_moe_args routed_part(const itfs_moe_args& whole) {
 }
 
 inline itfs_moe_args shared_part(const itfs_moe_args& whole) {
-  itfs_moe_args a = routed_part(whole);
+  itfs_moe_args a = shared_layer(whole);
   a.output = whole.workspace, a.output_stride = a.hidden;
-  a.addend = whole.addend, a.addend_stride = whole.addend_stride;
-  a.w1 = whole.shared_w1, a.w2 = a.shared_w2;
-  a.fc1_scale = a.shared_fc1_scale, a.fc2_scale = a.shared_fc2_scale;
-  a.fc1_zero_point = a.shared_fc1_zero_point, a.fc2_zero_point = a.shared_fc2_zero_point;
-  a.fc1_global_scale = a.shared_fc1_global_scale, a.fc2_global_scale = a.shared_fc2_global_scale;
-  a.topk_weight = a.shared_weight, a.topk_weight_dtype = a.shared_weight_dtype;
-  a.topk_weight_stride = a.shared_weight_stride;
-  a.topk_ids = a.logits = a.expert_mask = a.expert_map = a.w1_bias = a.w2_bias = nullptr;
-  a.experts = a.topk = 1;
-  a.routed_scale = a.weight_on_input = a.tactic = 0;
+  a.workspace = routed_part(whole).workspace;
   return a;
 }
 
