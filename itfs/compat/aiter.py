@@ -11,10 +11,19 @@ from itfs.ops import checks
 from itfs.ops.moe import call as moe
 from itfs.ops.moe.gate import Gate
 from itfs.ops.moe.launch import run_moe
+from itfs.ops.router.module import Router
 from itfs.ops.sorting import call as sorting
 from itfs.ops.weight_stack import Weights
 
-__all__ = ["ActivationType", "QuantType", "asm_moe", "fused_moe", "moe_sorting", "shuffle_weight"]
+__all__ = [
+    "ActivationType",
+    "QuantType",
+    "asm_moe",
+    "fused_moe",
+    "fused_topk",
+    "moe_sorting",
+    "shuffle_weight",
+]
 
 
 class ActivationType(enum.IntEnum):
@@ -155,6 +164,36 @@ def fused_moe(
     return output if dtype is None else output.to(dtype)
 
 
+def fused_topk(
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    topk_ids: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    num_valid_rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The best `topk` of a softmax: their weights, then their ids. Buffers that are given are filled."""
+    buffers = {"topk_weights": (topk_weights, torch.float32), "topk_ids": (topk_ids, torch.int32)}
+    tensors = {"hidden_states": hidden_states, "gating_output": gating_output}
+    checks.same_device(tensors | {name: pair[0] for name, pair in buffers.items()}, required=list(tensors))
+    checks.rank("gating_output", gating_output, "tokens", "experts")
+    tokens = len(hidden_states)
+    checks.shape(
+        "gating_output", gating_output, [tokens, gating_output.shape[1]], why=", a row for each token"
+    )
+    router = Router(topk, normalize=bool(renormalize))
+    for name, (buffer, dtype) in buffers.items():
+        if buffer is not None:
+            checks.dtype(name, buffer, (dtype,))
+            checks.rank(name, buffer, "tokens", "topk")
+            # AITER's own buffers may have spare rows.
+            checks.shape(name, buffer, [max(tokens, len(buffer)), topk])
+    padding = None if num_valid_rows is None else _past("num_valid_rows", num_valid_rows, gating_output)
+    weights, ids = router(gating_output, padding=padding)
+    return _into(topk_weights, weights), _into(topk_ids, ids)
+
+
 def moe_sorting(
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -231,14 +270,23 @@ def _input_scale(scale: Any, tokens: int) -> Tensor:
 
 
 def _first_tokens(topk_ids: Tensor, count: Tensor | None) -> Tensor:
-    """Routes the tokens from `count` on to no expert. The count is read on the device."""
+    """Routes the tokens from `count` on to no expert."""
     if count is None:
         return topk_ids
-    checks.same_device({"topk_ids": topk_ids, "num_local_tokens": count}, required=["topk_ids"])
-    checks.dtype("num_local_tokens", count, checks.INDICES)
-    checks.shape("num_local_tokens", count, [], [1])
-    tokens = torch.arange(len(topk_ids), device=topk_ids.device)
-    return torch.where((tokens < count)[:, None], topk_ids, -1)
+    checks.is_tensor("topk_ids", topk_ids)
+    return torch.where(_past("num_local_tokens", count, topk_ids)[:, None], -1, topk_ids)
+
+
+def _past(name: str, count: Tensor, rows: Tensor) -> Tensor:
+    """True for the rows from `count` on. The count is read on the device."""
+    checks.same_device({"the routing": rows, name: count}, required=())
+    checks.dtype(name, count, checks.INDICES)
+    checks.shape(name, count, [], [1])
+    return torch.arange(len(rows), device=rows.device) >= count
+
+
+def _into(buffer: Tensor | None, result: Tensor) -> Tensor:
+    return result if buffer is None else buffer[: len(result)].copy_(result)
 
 
 def _local_rows(smooth: Tensor, rows: Tensor, mask: Tensor | None, experts: int) -> Tensor:

@@ -124,6 +124,29 @@ def test_what_cannot_be_computed_is_refused_by_name(options):
         aiter.fused_moe(*positional(moe_case()), **options)
 
 
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_fused_topk_gives_the_best_of_a_softmax(renormalize):
+    logits = torch.randn(5, 12, generator=torch.Generator().manual_seed(0))
+    want, want_ids = logits.softmax(1).topk(3)
+    weights, ids = aiter.fused_topk(torch.zeros(5, 64), logits, 3, renormalize)
+    assert torch.equal(ids, want_ids.int())
+    torch.testing.assert_close(weights, want / want.sum(1, keepdim=True) if renormalize else want)
+
+
+def test_fused_topk_fills_the_callers_buffers_and_sends_padding_to_no_expert():
+    x, logits = torch.zeros(3, 64), torch.eye(3, 4).bfloat16()
+    ids, weights = torch.full((4, 2), 7, dtype=torch.int32), torch.full((4, 2), 7.0)
+    got = aiter.fused_topk(
+        x, logits, 1, True, ids[:, :1], weights[:, :1], torch.tensor([2], dtype=torch.int32)
+    )
+    assert ids.tolist() == [[0, 7], [1, 7], [-1, 7], [7, 7]]
+    assert weights.tolist() == [[1, 7], [1, 7], [0, 7], [7, 7]]
+    assert torch.equal(got[0], weights[:3, :1]) and torch.equal(got[1], ids[:3, :1])
+    for name, options in (("topk_ids", {"topk_ids": ids}), ("gating_output", {"gating_output": logits[:2]})):
+        with pytest.raises(ValueError, match=name):
+            aiter.fused_topk(x, **{"gating_output": logits} | options, topk=1, renormalize=True)
+
+
 def test_shuffled_weights_and_unbuilt_sorts_are_refused():
     x, w1, w2, weight, ids = positional(moe_case())
     w2.is_shuffled = True
