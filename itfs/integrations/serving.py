@@ -39,6 +39,44 @@ def hooks_of(engine: str, version: str, tested: str) -> Iterator[None]:
         ) from error
 
 
+def known_router(
+    topk: int,
+    experts: int,
+    scores: str,
+    bias: Any,
+    groups: int,
+    top_groups: int,
+    normalize: bool,
+    scale: float,
+) -> Any:
+    """The `Router` for an engine's options, or None if it can't take them and the engine must route."""
+    from itfs.ops.router.checks import check_experts
+
+    if not 0 < groups < experts:
+        return None
+    try:
+        router = itfs.Router(
+            topk,
+            scores=scores.replace("sqrtsoftplus", "sqrt_softplus"),
+            selection_bias=None if bias is None else bias.detach(),
+            groups=groups,
+            top_groups=top_groups,
+            group_top=2 if bias is not None and groups > 1 else 1,  # as both engines rank their groups
+            normalize=bool(normalize),
+            scale=scale,
+        )
+        check_experts(router._rule, bias, experts)
+    except (TypeError, ValueError):
+        return None
+    return router
+
+
+def announce_block(log: Callable[[str], object], router: Any, shared: Any) -> None:
+    parts = ["the router's top-k"] * (router is not None) + ["the shared expert"] * (shared is not None)
+    if parts:
+        _once(log, f"itfs also runs {' and '.join(parts)}.")
+
+
 def announce(log: Callable[[str], object], w1: Any, device: Any, a16: bool) -> None:
     """Logs what runs the experts whose first `Weights` are `w1`, once for all the layers that are alike."""
     import torch
@@ -52,6 +90,10 @@ def announce(log: Callable[[str], object], w1: Any, device: Any, a16: bool) -> N
         f"{'8-bit or ' if narrow else ''}16-bit activations, on {name} ({arch_of(device)} kernels). "
         f"Its speed has {'' if MEASURED_GPU in name else 'not '}been measured on this device."
     )
+    _once(log, line)
+
+
+def _once(log: Callable[[str], object], line: str) -> None:
     if line not in _announced:
         _announced.add(line)
         log(line)

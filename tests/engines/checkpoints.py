@@ -12,7 +12,7 @@ import torch
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, GptOssConfig, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, Glm4MoeConfig, GptOssConfig, Qwen3MoeConfig
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -212,11 +212,23 @@ FORMS = {
 }
 
 
-def make(form, folder, zeroed=False):
-    """Writes a two-layer Qwen3-MoE. With `zeroed`, its experts give zero and its reference's still do not."""
+def qwen3():
+    return Qwen3MoeConfig(**SIZES, moe_intermediate_size=256, num_experts=8, norm_topk_prob=True)
+
+
+def glm4():
+    """It has a shared expert, and DeepSeek-V3's router: sigmoid, bias, groups and a routed scale."""
+    router = {"n_group": 4, "topk_group": 3, "routed_scaling_factor": 1.5}
+    return Glm4MoeConfig(
+        **SIZES, **router, moe_intermediate_size=256, n_routed_experts=8, first_k_dense_replace=0
+    )
+
+
+def make(form, folder, zeroed=False, model=qwen3):
+    """Writes a two-layer model. With `zeroed`, its experts give zero and its reference's still do not."""
     form, file = FORMS[form], Path(folder, "model.safetensors")
     torch.manual_seed(0)
-    config = Qwen3MoeConfig(**SIZES, moe_intermediate_size=256, num_experts=8, norm_topk_prob=True)
+    config = model()
     AutoModelForCausalLM.from_config(config, dtype=getattr(torch, form.dtype)).save_pretrained(folder)
 
     stored, meant = {}, {}
@@ -226,6 +238,11 @@ def make(form, folder, zeroed=False):
         w = w * next(
             (f for part, f in ((".gate.", 3), ("up_proj", 0.5), ("down_proj", 2)) if part in name), 1
         )
+        if name.endswith("correction_bias"):
+            # A sigmoid's weights are alike, so a near tie would matter. This bias leaves none, and puts
+            # the best expert in the worst group.
+            stored[name] = meant[name] = torch.tensor([20.0, -40, 8, 2, 6, 0, 4, -2])
+            continue
         tensors, meant[name] = {"weight": w}, w
         if form.store and form.quantises in name:
             tensors, meant[name] = form.store(w.float())
@@ -242,7 +259,7 @@ def make(form, folder, zeroed=False):
     save_file(stored, file)
     if form.config:
         config.quantization_config = form.config
-    config.architectures, config.dtype = ["Qwen3MoeForCausalLM"], form.dtype
+    config.architectures, config.dtype = [type(reference).__name__], form.dtype
     config.save_pretrained(folder)
     return Checkpoint(str(folder), form.dtype, reference)
 

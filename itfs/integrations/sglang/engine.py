@@ -8,17 +8,22 @@ import msgspec
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.moe import topk as routers
 from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner, register_moe_runner_core
 from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPLLCombineInput, DeepEPNormalCombineInput
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.layers.quantization.awq.awq import is_layer_skipped_awq
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from sglang.srt.layers.quantization.fp8_utils import get_fp8_gemm_runner_backend, per_token_group_quant_fp8
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.layers.quantization.utils import get_dynamic_override
+from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph import (
+    is_in_tc_piecewise_cuda_graph,
+)
 from sglang.srt.runtime_context import get_exec, get_model, get_server_args
 from sglang.srt.utils import is_cuda
 from sglang.srt.utils.aiter import use_aiter
@@ -26,6 +31,7 @@ from sglang.srt.utils.aiter import use_aiter
 from itfs.integrations.serving import NAME
 
 __all__ = [
+    "BypassedTopKOutput",
     "DeepEPLLCombineInput",
     "DeepEPNormalCombineInput",
     "DispatchMoeRunnerCore",
@@ -47,6 +53,11 @@ BUILD_NVFP4_METHOD = "sglang.srt.layers.quantization.modelopt_quant.ModelOptNvFp
 _BLOCKS_WITH_OWN_KERNELS = {"InklingMoE", "Inkling2MoE"}
 # These multiply the experts' sum by routed_scaling_factor themselves, except on NVIDIA GPUs.
 _BLOCKS_THAT_SCALE = {"DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock", "MiniCPM5Moe"}
+# These pass what their top-k returns to their experts, without looking at it.
+_BLOCKS_THAT_PASS_ON = {
+    *("DeepseekV2MoE", "Glm4MoeSparseMoeBlock", "Glm4MoeLiteSparseMoeBlock", "GptOssSparseMoeBlock"),
+    *("GraniteMoeMoE", "MiniMaxM2MoE", "MixtralMoE", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock"),
+}
 # These dispatchers send FP8 activations, whatever the layer asks for, unless their switch is set.
 _BF16_SWITCHES = {"mooncake": "SGLANG_MOONCAKE_EP_BF16_DISPATCH", "nixl": "SGLANG_NIXL_EP_BF16_DISPATCH"}
 DISPATCHERS = ("none", "deepep", *_BF16_SWITCHES)
@@ -132,6 +143,28 @@ def scales_the_sum(block: Any) -> bool:
         or use_aiter()
         or (not is_cuda() and _is_one_of(block, _BLOCKS_THAT_SCALE))
     )
+
+
+def plain_topk(block: Any) -> Any:
+    """The block's top-k, if only its experts ever see the choice."""
+    topk: Any = getattr(block, "topk", None)
+    plain = (
+        type(block).__name__ in _BLOCKS_THAT_PASS_ON
+        and type(topk) is routers.TopK
+        and dispatcher_name() == "none"
+        and get_exec().moe.expert_distribution_recorder_mode is None
+        and not (topk.enable_waterfill or use_aiter())
+        and not (routers.is_expert_remapping_enabled() or routers.routing_simulation_enabled())
+    )
+    return topk if plain else None
+
+
+def needs_the_ids(topk: Any) -> bool:
+    """Whether in this step SGLang would mask, map or record the chosen ids, or trace the choice."""
+    if torch.compiler.is_compiling() or is_in_tc_piecewise_cuda_graph():
+        return True
+    uses = (*topk.routing_inputs(), routers._resolve_dp_real_rows(), routers.get_global_experts_capturer())
+    return any(use is not None for use in uses)
 
 
 def dispatcher_name() -> str:

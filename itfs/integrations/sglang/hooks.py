@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from itfs.integrations import serving
-from itfs.integrations.sglang import engine, linear, wrap
+from itfs.integrations.sglang import engine, linear, routing, wrap
 from itfs.integrations.sglang.method import Method, Runner
 
 
@@ -29,6 +29,7 @@ def build_model(build: Callable[..., Any], *args: Any, **options: Any) -> Any:
         for layer in block.children():
             if isinstance(method := getattr(layer, "quant_method", None), Method):
                 method.scales_the_sum = not engine.scales_the_sum(block)
+                routing.take_logits(block, layer)
     return model
 
 

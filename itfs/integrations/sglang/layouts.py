@@ -26,8 +26,14 @@ class Layout:
         names = self.values, self.scale, self.zero_point, self.global_scale
         return [None if name is None else getattr(layer, f"{projection}_{name}") for name in names]
 
-    def weights(self, layer: Any, projection: str, gated: bool = False, interleaved: bool = False) -> Any:
-        values, scale, zero_point, global_scale = self.tensors(layer, projection)
+    def weights(
+        self, layer: Any, projection: str, part: slice | None, gated: bool = False, interleaved: bool = False
+    ) -> Any:
+        """All the experts, or a `part` of them."""
+        values, scale, zero_point, global_scale = (
+            tensor if tensor is None or part is None else tensor[part]
+            for tensor in self.tensors(layer, projection)
+        )
         block_shape = self.block_shapes[PROJECTIONS.index(projection)]
         return itfs.Weights(
             values,

@@ -11,6 +11,7 @@ from itfs.integrations import serving
 from itfs.integrations.sglang import checkpoints, engine
 from itfs.integrations.sglang.gates import gate_of, is_interleaved
 from itfs.integrations.sglang.layouts import PROJECTIONS, Layout, layout_of
+from itfs.integrations.sglang.routing import router_of
 from itfs.ops.moe.batched import batched_moe
 
 _log = logging.getLogger(__name__)
@@ -23,7 +24,9 @@ class Method(engine.FusedMoEMethodBase):
         self._loading = loading
         self._experts: Any = None
         self._tensors: list[Any] = []
+        self._with_router = serving.Rebuilt(lambda layer, *_: self._build(layer, from_logits=True))
         self.scales_the_sum = True
+        self.topk_config: Any = None  # set if the block's top-k hands over its logits
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         with serving.refusing(_name(layer)):
@@ -51,25 +54,25 @@ class Method(engine.FusedMoEMethodBase):
         self.experts(layer)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        return self.runner.run(dispatch_output, self.experts(layer))
+        from_logits = isinstance(getattr(dispatch_output, "topk_output", None), engine.BypassedTopKOutput)
+        return self.runner.run(dispatch_output, self.experts(layer, from_logits))
 
     def get_moe_quant_info(self, layer: Any, runner_backend: Any) -> None:
         raise serving.refusal(_name(layer), "it has no LoRA on experts")
 
-    def experts(self, layer: Any) -> Any:
+    def experts(self, layer: Any, from_logits: bool = False) -> Any:
         """The layer's itfs.MoE. It is built again if SGLang has replaced a parameter."""
-        expert_map = layer.itfs_expert_map if layer.moe_ep_size > 1 else None
-        biases = [getattr(layer, f"{name}_weight_bias") if layer.with_bias else None for name in PROJECTIONS]
         w13, w2 = (self._layout.tensors(layer, name) for name in PROJECTIONS)
-        tensors = [*w13, *w2, *biases, expert_map]
-        if self._tensors and all(map(operator.is_, tensors, self._tensors)):
-            return self._experts
-        with serving.refusing(_name(layer)):
-            experts = self._build(layer, biases, expert_map)
+        tensors = [*w13, *w2, *_biases_and_map(layer).values()]
         # An offloaded layer gets plain copies for one call, and holding those would fill the GPU.
-        if isinstance(w13[0], torch.nn.Parameter):
-            self._experts, self._tensors = experts, tensors
-        return experts
+        if not isinstance(w13[0], torch.nn.Parameter):
+            return self._build(layer, from_logits)
+        if from_logits:
+            return self._with_router(layer, *tensors, self.topk_config.correction_bias)
+        # torch.compile traces this comparison, which it could not do with one of addresses.
+        if not (self._tensors and all(map(operator.is_, tensors, self._tensors))):
+            self._experts, self._tensors = self._build(layer), tensors
+        return self._experts
 
     def _create_parameters(self, layer: Any, options: dict[str, Any]) -> Layout:
         config, method = layer.quant_config, self._loading
@@ -85,24 +88,34 @@ class Method(engine.FusedMoEMethodBase):
         method.create_weights(layer=layer, **options)
         return layout_of(layer.scheme or method)
 
-    def _build(self, layer: Any, biases: list[Any], expert_map: Any) -> Any:
+    def _build(self, layer: Any, from_logits: bool = False) -> Any:
         config = layer.moe_runner_config
-        w1 = self._layout.weights(layer, "w13", config.is_gated, is_interleaved(config))
+
+        def stacks(part: slice | None) -> tuple[Any, Any]:
+            w13 = self._layout.weights(layer, "w13", part, config.is_gated, is_interleaved(config))
+            return w13, self._layout.weights(layer, "w2", part)
+
+        router = router_of(self.topk_config, layer) if from_logits else None
         scale = config.routed_scaling_factor if self.scales_the_sum else None
-        experts = itfs.MoE(
-            w1,
-            self._layout.weights(layer, "w2"),
-            activation=gate_of(config),
-            w1_bias=biases[0],
-            w2_bias=biases[1],
-            expert_map=expert_map,
-            a16=self._layout.a16,
-            batch_invariant=engine.deterministic(),
-            weight_on_input=config.apply_router_weight_on_input,
-            routed_scale=1.0 if scale is None else scale,
-        )
-        experts.workspace_size(1, config.top_k or 1)  # raises if this device's kernels refuse the layer
+        with serving.refusing(_name(layer)):
+            # SGLang may store the shared expert as the last one. The logits have no column for it.
+            shared = stacks(slice(-1, None)) if from_logits and layer.num_fused_shared_experts else None
+            w1, w2 = stacks(None if shared is None else slice(-1))
+            experts = itfs.MoE(
+                w1,
+                w2,
+                activation=gate_of(config),
+                a16=self._layout.a16,
+                batch_invariant=engine.deterministic(),
+                weight_on_input=config.apply_router_weight_on_input,
+                routed_scale=1.0 if scale is None else scale,
+                router=router,
+                shared=shared,
+                **_biases_and_map(layer),
+            )
+            experts.workspace_size(1, config.top_k or 1)  # raises if this device's kernels refuse the layer
         serving.announce(_log.info, w1, w1.device, bool(self._layout.a16))
+        serving.announce_block(_log.info, router, shared)
         return experts
 
 
@@ -117,7 +130,10 @@ class Runner(engine.DispatchMoeRunnerCore):
         x, x_scale = dispatched.hidden_states, dispatched.hidden_states_scale
         if dispatched.format.is_standard():
             routing, output = dispatched.topk_output, x if config.inplace else None
-            y = experts(x, routing.topk_weights, routing.topk_ids, x_scale=x_scale, output=output)
+            if isinstance(routing, engine.BypassedTopKOutput):
+                y = experts(x, logits=routing.router_logits, x_scale=x_scale, output=output)
+            else:
+                y = experts(x, routing.topk_weights, routing.topk_ids, x_scale=x_scale, output=output)
             return engine.StandardCombineInput(y)
         ids, weights = dispatched.topk_ids, dispatched.topk_weights
         if dispatched.format.is_deepep_normal():
@@ -128,6 +144,14 @@ class Runner(engine.DispatchMoeRunnerCore):
 
 def _name(layer: Any) -> str:
     return layer.layer_name or f"the experts of layer {layer.layer_id}"
+
+
+def _biases_and_map(layer: Any) -> dict[str, Any]:
+    return {
+        "w1_bias": layer.w13_weight_bias if layer.with_bias else None,
+        "w2_bias": layer.w2_weight_bias if layer.with_bias else None,
+        "expert_map": layer.itfs_expert_map if layer.moe_ep_size > 1 else None,
+    }
 
 
 def _check_options(layer: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import itfs
-from itfs.integrations.serving import Rebuilt, announce, refusal, refusing
+from itfs.integrations.serving import Rebuilt, announce, announce_block, refusal, refusing
 from itfs.integrations.vllm import internals, logger
 from itfs.ops.moe.batched import batched_moe
 
@@ -72,6 +72,8 @@ class _Base(internals.ExpertsBase):
         activation: Any,
         expert_map: Tensor | None = None,
         on_input: bool = False,
+        router: Any = None,
+        shared: Any = None,
     ) -> Any:
         quant = self.quant_config
         if self.moe_config.has_bias and quant.w1_bias is None:
@@ -90,8 +92,11 @@ class _Base(internals.ExpertsBase):
             batch_invariant=internals.batch_invariant(),
             weight_on_input=on_input,
             routed_scale=self.routed_scale,
+            router=router,
+            shared=shared,
         )
         announce(logger.info, first, w1.device, a16)
+        announce_block(logger.info, router, shared)
         return moe
 
     @property

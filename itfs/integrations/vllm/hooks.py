@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from itfs.integrations.serving import NAME, refusal, refusing
-from itfs.integrations.vllm import internals, linear, loading
+from itfs.integrations.vllm import block, internals, linear, loading, logits
 from itfs.integrations.vllm.experts import ItfsBatchedExperts, ItfsExperts
 
 
@@ -27,6 +27,7 @@ def install() -> None:
     setattr(internals.MoERunner, internals.scale_output.__name__, _scale_output)
     internals.MoERunner.__init__ = _start_runner
     linear.install()
+    logits.install()
 
 
 def _replace(function: Callable[..., Any], ours: Callable[..., Any]) -> None:
@@ -100,6 +101,7 @@ def _start_runner(runner: Any, *args: Any, **kwargs: Any) -> None:
     guarded = runner.routed_scale_mode is internals.FP16_GUARD and runner.moe_config.in_dtype == torch.half
     if plain and not guarded:
         runner.moe_config.itfs_routed_scale = runner.routed_scaling_factor
+    block.attach(runner, scales_the_sum=plain and not guarded)
 
 
 def _scale_output(runner: Any, shared: Tensor | None, routed: Tensor) -> tuple[Tensor | None, Tensor]:

@@ -13,8 +13,7 @@ from itfs.integrations.vllm import internals
 def install() -> None:
     internals.register_operator("itfs_fp8_gemm", _gemm, fake_impl=_product)
     # vLLM takes the first kernel that fits. Only on Hopper is ours known to be the faster.
-    hopper = internals.current_platform.is_cuda() and internals.current_platform.is_device_capability(90)
-    internals.LINEAR_KERNELS.insert(0 if hopper else len(internals.LINEAR_KERNELS), ItfsLinear)
+    internals.LINEAR_KERNELS.insert(0 if internals.is_hopper() else len(internals.LINEAR_KERNELS), ItfsLinear)
 
 
 class ItfsLinear(internals.LinearBase):

@@ -113,7 +113,7 @@ def as_rank(**place):
 
 def empty_layer(cls=layer_module.FusedMoE, **options):
     sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INTER, "top_k": TOPK}
-    return cls(**sizes, layer_id=0, params_dtype=torch.bfloat16, prefix="mlp.experts", **options)
+    return cls(**sizes | options, layer_id=0, params_dtype=torch.bfloat16, prefix="mlp.experts")
 
 
 def random_layer(*cls, **options):

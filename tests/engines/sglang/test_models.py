@@ -27,6 +27,7 @@ FLAGS = """
     --context-length 128 --max-total-tokens 512 --max-running-requests 2 --skip-server-warmup
 """.split()  # noqa: SIM905
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+ROUTES = "itfs also runs the router's top-k."
 DOWN = re.compile(r"(experts\.\d+\.down_proj\.|experts\.down_proj_|output_linear\.)(?!weight_(shape|global))")
 
 
@@ -107,6 +108,7 @@ def test_a_tiny_model_generates_what_transformers_does(form, announcement, tmp_p
     checkpoint = checkpoints.make(form, tmp_path / "model")
     with serve(checkpoint.path, tmp_path, "--skip-tokenizer-init") as server:
         server.check(checkpoint.reference, announcement)
+    assert ROUTES in server.log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,13 @@ def test_two_ranks(form, announcement, flags, tmp_path):
     checkpoint = checkpoints.make(form, tmp_path / "model")
     with serve(checkpoint.path, tmp_path, "--skip-tokenizer-init", "--tp-size=2", *flags) as server:
         server.check(checkpoint.reference, announcement, ranks=2)
+
+
+def test_a_grouped_router_runs_in_the_layers_call_beside_sglangs_shared_expert(tmp_path):
+    checkpoint = checkpoints.make("bf16", tmp_path / "model", model=checkpoints.glm4)
+    with serve(checkpoint.path, tmp_path, "--skip-tokenizer-init") as server:
+        server.check(checkpoint.reference, "bf16 weights, 16-bit")
+    assert ROUTES in server.log.read_text()
 
 
 def test_granite_answers(tmp_path):

@@ -29,3 +29,22 @@ def announced(monkeypatch):
     monkeypatch.setattr("itfs.integrations.serving._announced", set())
     monkeypatch.setattr(logging.getLogger("vllm.itfs"), "info", lines.append)
     return lines
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    """What a layer needs of an engine."""
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    from itfs.integrations.vllm import hooks
+
+    hooks.install()
+    with set_current_vllm_config(VllmConfig()):
+        store = f"file://{tmp_path_factory.mktemp('rank')}/store"
+        distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+    yield
+    distributed.cleanup_dist_env_and_memory()

@@ -117,7 +117,8 @@ def test_each_form_of_checkpoint_generates_what_transformers_does_and_again_afte
         llm.collective_rpc("reload_weights")
         assert generate(llm, reference.PROMPTS) == steps
         assert all(layer["in_place"] for layer in llm.collective_rpc("what_ran")[0])
-    (line,) = announced
+    line, routing = announced
+    assert routing == "itfs also runs the router's top-k."
     assert f"{EXPECTED[form][0]} weights" in line and "not been measured" in line
 
 
@@ -146,10 +147,28 @@ def test_two_ranks(form, expert_parallel, shape, tmp_path):
     assert [layer["shape"] for layer in layers] == [shape] * 2 * checkpoints.LAYERS
 
 
-def test_gpt_oss_in_mxfp4(tmp_path):
+@pytest.mark.parametrize(
+    "form, options",
+    [("bf16", {"tensor_parallel_size": 2}), ("fp8_block_linear", {"enforce_eager": False})],
+    ids=["two ranks", "compiled"],
+)
+def test_a_grouped_router_and_a_shared_expert_run_in_the_layers_call(form, options, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    checkpoint = checkpoints.make(form, tmp_path / "model", model=checkpoints.glm4)
+    with engine(checkpoint.path, **options) as llm:
+        steps, layers = check(llm, checkpoint.reference, *EXPECTED[form.removesuffix("_linear")])
+        assert all(layer["routes"] and layer["shared"] for layer in layers)
+        llm.collective_rpc("reload_weights")
+        assert generate(llm, reference.PROMPTS) == steps
+
+
+def test_gpt_oss_in_mxfp4_compiled_and_with_hoppers_kernel_for_the_logits(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setattr("itfs.integrations.vllm.internals.is_hopper", lambda: True)
     checkpoint = checkpoints.make_gpt_oss(tmp_path)
-    with engine(checkpoint.path) as llm:
-        check(llm, checkpoint.reference, "mxfp4", True)
+    with engine(checkpoint.path, enforce_eager=False) as llm:
+        _, layers = check(llm, checkpoint.reference, "mxfp4", True)
+    assert all(layer["routes"] for layer in layers)
 
 
 def test_granite_answers():

@@ -62,14 +62,15 @@ class Worker(cpu_worker.CPUWorker):
 
     def what_ran(self):
         """For each layer, the itfs.MoE that its last call used. There is none until it has been called."""
-        found = []
+        found, parameters = [], {parameter.data_ptr() for parameter in self.get_model().parameters()}
         for layer in self._layers():
             moe = layer.quant_method.moe_kernel.fused_experts.layer.built
-            parameters = {parameter.data_ptr() for parameter in layer.parameters()}
             found.append(
                 {
-                    "format": repr(moe).removeprefix("MoE(").partition(",")[0],
+                    "format": moe.extra_repr().partition(",")[0],
                     "shape": list(layer.w13_weight.shape[:2]),
+                    "routes": moe.router is not None,
+                    "shared": "a shared expert" in repr(moe),
                     "a16": moe._options["a16"],
                     "in_place": all(
                         t.data_ptr() in parameters for n, t in moe.named_buffers() if n != "expert_map"
