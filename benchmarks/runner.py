@@ -18,7 +18,7 @@ from benchmarks.results import Row
 from benchmarks.worker import Worker, WorkerError
 
 _MOST_COMPILERS = 16
-_MOST_FOUR_BIT_COMPILERS = 8  # each holds the weights in two orders, and more while it reorders them
+_MOST_FOUR_BIT_COMPILERS = 12  # each holds the weights in two orders, and more while it reorders them
 _COMPILE_TIMEOUTS = 4  # a compile may take this many times the limit of a timing
 _AITER_COMPILE_SECONDS = 3600  # it builds whole modules, and a build that is killed leaves its lock behind
 _MOST_CRASHES = 3  # of one contender in one suite; a broken one must not use up the run

@@ -113,6 +113,9 @@ def _swept(case: MoeCase, nearest: int = 10) -> Run:
             layer(0)
         except importlib.import_module("triton").OutOfResources:
             continue
+        if case.copies == 1:  # such a case is only compiled, while other processes use the GPU
+            times.append((tiles, 0.0, 0.0))
+            continue
         fc1_us, fc2_us = (graph_us(gemm, case.copies, quick=True) for gemm in (layer.fc1, layer.fc2))
         times.append((tiles, fc1_us, fc2_us))
     pairs = [
