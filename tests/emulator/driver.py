@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from itfs.catalogue import Config
-from tests.emulator.kernels import Edit, build, host_library
+from tests.emulator.kernels import Edit, build, host_kernel
 
 IntPointer = ctypes.POINTER(ctypes.c_int)
 HandlePointer = ctypes.POINTER(ctypes.c_void_p)
@@ -141,7 +141,7 @@ class Driver:
         config = launch.function.config
         if config is None or not self.runs_kernels:
             return
-        kernel = getattr(host_library(config, self.edits), launch.name)
+        kernel = host_kernel(config, self.edits, launch.name)
         kernel.restype = ctypes.c_char_p
         shape = (*launch.grid, launch.block[0], launch.cluster, launch.shared_bytes, self.seed)
         argument = ctypes.c_void_p(launch.parameter) if launch.parameter else launch.argument

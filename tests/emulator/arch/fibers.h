@@ -13,23 +13,11 @@
 
 #include <vector>
 
-// Saves the callee-saved registers on this stack, stores its top in *from, and resumes `to`.
-extern "C" void itfs_switch_stack(void** from, void* to);
+// The kernels are barely optimised, so that they compile fast. These mark the emulator's own hot code.
+#define ITFS_HOT __attribute__((optimize("O3"), no_sanitize("alignment", "bounds")))
+#define ITFS_INLINED __attribute__((always_inline)) inline
 
-#if defined(__x86_64__)
-asm(R"(.pushsection .text
-itfs_switch_stack:
-  .irp r, rbp, rbx, r12, r13, r14, r15
-  push %\r
-  .endr
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  .irp r, r15, r14, r13, r12, rbx, rbp
-  pop %\r
-  .endr
-  ret
-.popsection)");
-#else
+#if !defined(__x86_64__)
 #error "The GPU emulator's context switch is written for x86-64."
 #endif
 
@@ -40,7 +28,19 @@ constexpr int kMaxBlockThreads = 1024, kMaxClusterBlocks = 8;
 constexpr int kMaxThreads = kMaxClusterBlocks * kMaxBlockThreads;
 constexpr size_t kStackBytes = 64 * 1024 + 192;  // not a power of two: the stacks would share cache sets
 constexpr size_t kMaxSharedBytes = 256 * 1024, kGuardBytes = 256 * 1024;
-constexpr int kSavedRegisters = 6;
+
+// Stores this stack's top in *from, and resumes `to`. It jumps, since a call here would return on another
+// stack, and the processor would then mispredict every return that follows.
+ITFS_INLINED void switch_stack(void** from, void* to) {
+  asm volatile(
+      "lea 1f(%%rip), %%rax; push %%rbp; push %%rax; mov %%rsp, (%0);"
+      "mov %1, %%rsp; pop %%rax; pop %%rbp; jmp *%%rax; 1:"
+      : "+D"(from), "+S"(to)
+      :
+      : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1",
+        "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13",
+        "xmm14", "xmm15", "cc", "memory");
+}
 
 struct Index {
   unsigned x, y, z;
@@ -102,6 +102,7 @@ struct Engine {
 inline Launch current;
 inline Index cluster_start;  // its first block
 inline int running;          // a thread, counted over the cluster
+inline int running_rank;     // of its block
 inline Fiber fibers[kMaxThreads];
 inline Meeting block_meetings[kMaxClusterBlocks], cluster_meeting;
 inline const Engine* engine;
@@ -111,8 +112,8 @@ inline void (*kernel)();
 inline sigjmp_buf on_fault;
 inline const char* fault;
 
-inline int thread_index() { return running % current.threads; }
-inline int block_rank() { return running / current.threads; }
+inline int thread_index() { return running - running_rank * current.threads; }
+inline int block_rank() { return running_rank; }
 
 // Abandons the launch; the driver reports the reason.
 [[noreturn]] inline void fail(const char* reason) {
@@ -129,7 +130,7 @@ inline char* reserve(size_t bytes, int protection) {
   return static_cast<char*>(mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
 }
 
-inline void pause() { itfs_switch_stack(&fibers[running].stack, scheduler_stack); }
+inline void pause() { switch_stack(&fibers[running].stack, scheduler_stack); }
 
 template <class Condition> void wait_until(const Condition& condition) {
   fibers[running].condition = &condition;
@@ -162,14 +163,14 @@ inline void fiber_main() {
 
 inline void start_fiber(int thread) {
   static char* const stacks = reserve(kMaxThreads * kStackBytes, PROT_READ | PROT_WRITE);
-  // The frame that itfs_switch_stack pops, below a slot that leaves the stack aligned as after a call.
-  void** frame = reinterpret_cast<void**>(stacks + (thread + 1) * kStackBytes) - 2;
+  // The two words that switch_stack pops, below a slot that leaves the stack aligned as after a call.
+  void** frame = reinterpret_cast<void**>(stacks + (thread + 1) * kStackBytes) - 3;
   *frame = reinterpret_cast<void*>(fiber_main);
-  fibers[thread] = {frame - kSavedRegisters};
+  fibers[thread] = {frame};
 }
 
 // Does the operation that a warp's lanes wait in, if all of them are there.
-inline void complete_operation(Fiber* lanes) {
+ITFS_HOT inline void complete_operation(Fiber* lanes) {
   void* operands[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) {
     if (!lanes[lane].operation) return;
@@ -181,8 +182,8 @@ inline void complete_operation(Fiber* lanes) {
 }
 
 // Runs a warp as far as it can go. False if that is nowhere.
-inline bool run_warp(int warp, bool backwards) {
-  ++turn;
+ITFS_HOT inline bool run_warp(int warp, bool backwards) {
+  ++turn, running_rank = warp * kLanes / current.threads;
   for (bool has_moved = false;; has_moved = true) {
     bool moves = false;
     for (int i = 0; i < kLanes; ++i) {
@@ -190,7 +191,7 @@ inline bool run_warp(int warp, bool backwards) {
       Fiber& fiber = fibers[running];
       if (fiber.exited || fiber.operation || (fiber.is_ready && !fiber.is_ready(fiber.condition))) continue;
       fiber.is_ready = nullptr, moves = true;
-      itfs_switch_stack(&scheduler_stack, fiber.stack);
+      switch_stack(&scheduler_stack, fiber.stack);
     }
     if (!moves) return has_moved;
     complete_operation(fibers + warp * kLanes);
@@ -293,7 +294,8 @@ inline const char* run(void (*entry)(), const Launch& launch) {
   if (!fault) return nullptr;
   static char message[256];
   snprintf(message, sizeof message, "%s, in block (%u, %u, %u), thread %u", fault,
-           cluster_start.x + block_rank(), cluster_start.y, cluster_start.z, thread_index());
+           cluster_start.x + running / launch.threads, cluster_start.y, cluster_start.z,
+           running % launch.threads);
   return message;
 }
 

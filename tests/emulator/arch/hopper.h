@@ -242,7 +242,7 @@ struct MapFields {
   u64 sizes[4], strides[3], box[4], swizzle_bytes;
 };
 
-inline u32 swizzled(u32 address, u32 span) { return address ^ (address / 128 % (span / 16)) * 16; }
+ITFS_INLINED u32 swizzled(u32 address, u32 span) { return address ^ (address / 128 % (span / 16)) * 16; }
 
 // Calls visit(shared address, global address) for each 16 bytes. Outside the tensor the second is null.
 template <class Visit> void for_each_vec(const TensorMap& tensor_map, Box box, u32 start, Visit visit) {

@@ -9,16 +9,29 @@
   Type* const name = reinterpret_cast<Type*>(emulator::dynamic_shared(emulator::block_rank()))
 // `bytes` is 0 where the driver was not told the argument's size.
 #define ITFS_KERNEL(name, Params, block_threads, blocks_per_sm)                                          \
-  static void name##_body(const Params& p);                                                              \
+  template <int> static void name##_body(const Params& p);                                               \
   extern "C" __attribute__((visibility("default"))) const char* name(const void* argument, size_t bytes, \
                                                                      const emulator::Launch* launch) {   \
     if (bytes && bytes != sizeof(Params)) return "the argument's size is not the kernel's";              \
     if (launch->threads != (block_threads)) return "the block's size is not the kernel's";               \
     static Params p;                                                                                     \
     memcpy(&p, argument, sizeof p);                                                                      \
-    return emulator::run([] { name##_body(p); }, *launch);                                               \
+    return emulator::run(                                                                                \
+        [] {                                                                                             \
+          if constexpr (emulator::is_compiled(#name)) name##_body<0>(p);                                 \
+        },                                                                                               \
+        *launch);                                                                                        \
   }                                                                                                      \
-  static void name##_body(const Params& p)
+  template <int> static void name##_body(const Params& p)
+
+namespace emulator {
+
+// ITFS_ONLY_KERNEL is one kernel's name, or empty for all of them.
+constexpr bool is_compiled(const char* name) {
+  return !*ITFS_ONLY_KERNEL || !__builtin_strcmp(name, ITFS_ONLY_KERNEL);
+}
+
+}  // namespace emulator
 
 namespace itfs {
 
@@ -220,13 +233,15 @@ struct Format {
   }
 
   // Rounds to nearest even, and saturates.
-  u32 encode(double value) const {
+  ITFS_HOT u32 encode(double value) const {
     if (value != value) return nan;
-    const double size = lesser(__builtin_fabs(value), double(decode(largest)));
-    const int exponent = greater(size ? __builtin_ilogb(size) : -bias, 1 - bias);
-    const u32 steps = __builtin_rint(__builtin_ldexp(size, mantissa_bits - exponent));
-    const u32 bits = (((exponent + bias - 1) << mantissa_bits) + steps) | !!__builtin_signbit(value)
-                                                                              << sign_bit;
+    // Adding a power of two, whose last place is this format's step, rounds the size to whole steps.
+    const double size = __builtin_fabs(value);
+    const int exponent = greater(int(__builtin_bit_cast(u64, size) >> 52) - 1023, 1 - bias);
+    const u64 power = u64(1023 + 52 + lesser(exponent, 16) - mantissa_bits) << 52;
+    const u64 steps = __builtin_bit_cast(u64, size + __builtin_bit_cast(double, power)) - power;
+    const u32 rounded = lesser(u64((exponent + bias - 1) << mantissa_bits) + steps, u64(largest));
+    const u32 bits = rounded | !!__builtin_signbit(value) << sign_bit;
     return bits == nan ? 0 : bits;  // fnuz has no -0
   }
 };
@@ -290,17 +305,17 @@ inline u16 pack_native_fp8(float low, float high) {
 #if ITFS_AMD
 constexpr int kMmaTokens = 16, kLaneRows = 1;
 
-inline int mma_line(int lane) { return lane % 16; }
-inline int mma_quarter(int lane) { return lane / 16; }
-inline int mma_accum_row(int lane, int i) { return lane / 16 * 4 + i; }
-inline int mma_accum_token(int lane, int) { return lane % 16; }
+ITFS_INLINED int mma_line(int lane) { return lane % 16; }
+ITFS_INLINED int mma_quarter(int lane) { return lane / 16; }
+ITFS_INLINED int mma_accum_row(int lane, int i) { return lane / 16 * 4 + i; }
+ITFS_INLINED int mma_accum_token(int lane, int) { return lane % 16; }
 #else
 constexpr int kMmaTokens = 8, kLaneRows = 2;
 
-inline int mma_line(int lane) { return lane / 4; }
-inline int mma_quarter(int lane) { return lane % 4; }
-inline int mma_accum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
-inline int mma_accum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
+ITFS_INLINED int mma_line(int lane) { return lane / 4; }
+ITFS_INLINED int mma_quarter(int lane) { return lane % 4; }
+ITFS_INLINED int mma_accum_row(int lane, int i) { return lane / 4 + i / 2 * 8; }
+ITFS_INLINED int mma_accum_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
 #endif
 
 // A lane brings a quarter of kDepth for each of its rows.
@@ -309,13 +324,12 @@ template <Dtype kDtype, int kDepth> struct MatrixProduct {
   Sum* accums;
   const u32 *w, *x;
 
-  static float element(const u32* words, int i) {
+  ITFS_INLINED static float element(const u32* words, int i) {
     constexpr int kBits = bits_of(kDtype);
     return kTable<kDtype>.values[words[i * kBits / 32] >> i * kBits % 32 & ((1 << kBits) - 1)];
   }
 
-  __attribute__((optimize("O3"), flatten, no_sanitize("alignment", "bounds"))) static void apply(
-      MatrixProduct* const* lanes) {
+  ITFS_HOT static void apply(MatrixProduct* const* lanes) {
     constexpr int kQuarter = kDepth / 4;
     float w[16][kDepth], x[kDepth][kMmaTokens], products[16][kMmaTokens] = {};
     for (int lane = 0; lane < kLanes; ++lane) {

@@ -26,7 +26,7 @@ template <Dtype kDtype, int kWidth, class Accum> struct WarpProduct {
   bool add;
   const u32* registers;  // if set, they take the place of `x`
 
-  static void read(WarpProduct* const* lanes, float (&values)[kDepth][16]) {
+  ITFS_HOT static void read(WarpProduct* const* lanes, float (&values)[kDepth][16]) {
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int i = 0; i < 8; ++i) {
         values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
@@ -36,19 +36,20 @@ template <Dtype kDtype, int kWidth, class Accum> struct WarpProduct {
   }
 
   // Decodes kRows rows from `first` on, as [k][row].
-  template <int kRows> static void read(u64 operand, int first, float (&values)[kDepth][kRows]) {
+  template <int kRows> ITFS_HOT static void read(u64 operand, int first, float (&values)[kDepth][kRows]) {
     const u32 start = operand * 16 + first * 128, within = start % 128;
     const u8* const rows = shared_bytes(in_block(cluster_rank(), start - within), kRows * 128, 1024);
     for (int row = 0; row < kRows; ++row) {
-      for (int k = 0; k < kDepth; ++k) {
-        const u8* const element = rows + swizzled(row * 128 + within + k * kBytes, 128);
-        values[k][row] = kTable<kDtype>.values[kBytes == 1 ? *element : *element | element[1] << 8];
+      for (int half = 0; half < 2; ++half) {
+        const auto* const vec = reinterpret_cast<const Select<kBytes == 1, u8, u16>*>(
+            rows + swizzled(row * 128 + within + half * 16, 128));
+        for (int k = 0; k < kDepth / 2; ++k)
+          values[half * kDepth / 2 + k][row] = kTable<kDtype>.values[vec[k]];
       }
     }
   }
 
-  __attribute__((optimize("O3"), flatten, no_sanitize("alignment", "bounds"))) static void apply(
-      WarpProduct* const* lanes) {
+  ITFS_HOT static void apply(WarpProduct* const* lanes) {
     float x[kDepth][16], w[kDepth][kWidth], products[16][kWidth] = {};
     lanes[0]->registers ? read(lanes, x) : read(lanes[0]->x, thread_index() / kLanes % 4 * 16, x);
     read(lanes[0]->w, 0, w);

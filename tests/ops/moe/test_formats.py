@@ -211,9 +211,18 @@ def test_an_input_that_must_be_converted_keeps_every_column(target, mode, form):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_formats_gates_and_options(target, seed):
+    check_random_cases(target, seed, most_tokens=200, most_hidden=2200, most_inter=400)
+
+
+@pytest.mark.portable
+def test_random_formats_gates_and_options_at_small_sizes(target):
+    check_random_cases(target, seed=target.name, most_tokens=20, most_hidden=600, most_inter=200)
+
+
+def check_random_cases(target, seed, **limits):
     rng, checked = random.Random(seed), 0
     for _ in range(12):
-        case = random_case(rng)
+        case = random_case(rng, **limits)
         if target.serves(moe_problem(on_device := target.put(case))):
             assert_moe(run_moe(**on_device), case)
             checked += 1
@@ -221,7 +230,7 @@ def test_random_formats_gates_and_options(target, seed):
         pytest.skip(f"{target.mainloop.name} serves none of these calls")
 
 
-def random_case(rng):
+def random_case(rng, most_tokens, most_hidden, most_inter):
     mode = MODES[
         rng.choice(["bf16", "fp8_a16", "fp8_block", "fp8_split", "int8_a16", "int4_a16", *GROUPED * 2])
     ]
@@ -241,11 +250,11 @@ def random_case(rng):
     experts = rng.choice([1, 2, 5])
     case = moe_case(
         mode,
-        tokens=rng.randint(1, rng.choice([4, 200])),
+        tokens=rng.randint(1, rng.choice([4, most_tokens])),
         experts=experts,
         topk=rng.randint(1, 3),
-        hidden=mode.fitted(rng.randint(64, rng.choice([300, 2200]))),
-        inter=mode.fitted(rng.randint(64, 400)),
+        hidden=mode.fitted(rng.randint(64, rng.choice([300, most_hidden]))),
+        inter=mode.fitted(rng.randint(64, most_inter)),
         gated=gated,
         activation=rng.choice(["silu", *gates, Gate(soft_caps=(1, 2))]) if gated else "relu2",
         interleaved=interleaved,
