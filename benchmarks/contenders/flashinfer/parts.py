@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-import itfs
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Run
 from benchmarks.data.cases import MoeCase, worst_row_error
@@ -58,16 +57,16 @@ def interleaved(first: Tensor, second: Tensor, rows: int) -> Tensor:
 class Order:
     """The token-slot pairs by expert, in padded blocks.
 
-    FlashInfer's sort needs headers that its wheel lacks. So the order is found once, outside the timing,
-    and `sort` launches itfs's sort in its place, to stand for its cost.
+    FlashInfer's sort needs headers that its wheel lacks, and vLLM's gives only some of its results. So the
+    order is found once, outside the timing, and `sort` launches vLLM's again, to stand for the cost.
     """
 
     def __init__(self, case: MoeCase, block: int) -> None:
         ids, experts = case.topk_ids, case.cell.sizes.experts
-        pairs, owners, self.length = vllm_parts.sorted_blocks(ids, experts, block)
+        self.sort = functools.partial(vllm_parts.sorted_blocks, ids, experts, block)
+        pairs, owners, self.length = self.sort()
         most = len(pairs) // block
         self.pairs, self.experts = pairs[: most * block], owners[:most].clamp(0, experts - 1)
-        self.sort = functools.partial(itfs.moe_sorting, ids, case.topk_weight, experts, block)
 
 
 def fastest(case: MoeCase, runs: Iterable[Run]) -> Run:
