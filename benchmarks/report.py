@@ -266,7 +266,8 @@ def _first_call(cells: list[Match]) -> Section:
 def _scratch_limit(row: Row) -> float:
     """16-bit intermediates and an 8-bit copy of the input, plus 10% and 16 MiB."""
     sizes = SHAPES[row.shape]
-    return 1.1 * row.tokens * (2 * sizes.topk * (sizes.inter + sizes.hidden) + sizes.hidden) + (16 << 20)
+    slots = sizes.topk + (row.variant == "shared")
+    return 1.1 * row.tokens * (2 * slots * (sizes.inter + sizes.hidden) + sizes.hidden) + (16 << 20)
 
 
 def _costs(rows: list[Row]) -> list[str]:
@@ -274,11 +275,8 @@ def _costs(rows: list[Row]) -> list[str]:
     for row in rows:
         if not math.isnan(row.host_us):
             by_contender[row.contender].append(row.host_us)
-    hosts = [
-        f"{name} {statistics.median(us):.1f} ({min(us):.1f} to {max(us):.1f})"
-        for name, us in by_contender.items()
-    ]
-    parts = [f"Host time of an eager call in us, median and range: {', '.join(hosts)}."] if hosts else []
+    hosts = [f"{name} {statistics.median(us):.1f}" for name, us in by_contender.items()]
+    parts = [f"Median host time of an eager call in us: {', '.join(hosts)}."] if hosts else []
     shares = [row.scratch_bytes / _scratch_limit(row) for row in rows if not math.isnan(row.scratch_bytes)]
     if shares:
         parts.append(f"Scratch memory is at most {max(shares):.0%} of its bound.")
