@@ -85,17 +85,23 @@ inline int check_gate(const itfs_moe_args& a) {
   return 0;
 }
 
+inline int check_shared_part(const char* name, const void* shared, bool is_needed) {
+  ITFS_REQUIRE(bool(shared) == is_needed, "shared_%s must be given with shared_w1 and %s, and only then",
+               name, name);
+  return 0;
+}
+
 inline int check_shared(const itfs_moe_args& a) {
-  const auto follows = [&](const void* shared, const void* routed) {
-    return bool(shared) == (a.shared_w1 && routed);
-  };
-  ITFS_REQUIRE(bool(a.shared_w2) == bool(a.shared_w1), "shared_w1 and shared_w2 must be given together");
-  ITFS_REQUIRE(follows(a.shared_fc1_scale, a.fc1_scale) && follows(a.shared_fc2_scale, a.fc2_scale) &&
-                   follows(a.shared_fc1_zero_point, a.fc1_zero_point) &&
-                   follows(a.shared_fc2_zero_point, a.fc2_zero_point) &&
-                   follows(a.shared_fc1_global_scale, a.fc1_global_scale) &&
-                   follows(a.shared_fc2_global_scale, a.fc2_global_scale),
-               "a shared expert must have scales, zero points and global scales exactly where the routed do");
+  const bool has_shared = a.shared_w1;
+  ITFS_TRY(check_shared_part("w2", a.shared_w2, has_shared));
+  ITFS_TRY(check_shared_part("fc1_scale", a.shared_fc1_scale, has_shared && a.fc1_scale));
+  ITFS_TRY(check_shared_part("fc2_scale", a.shared_fc2_scale, has_shared && a.fc2_scale));
+  ITFS_TRY(check_shared_part("fc1_zero_point", a.shared_fc1_zero_point, has_shared && a.fc1_zero_point));
+  ITFS_TRY(check_shared_part("fc2_zero_point", a.shared_fc2_zero_point, has_shared && a.fc2_zero_point));
+  ITFS_TRY(
+      check_shared_part("fc1_global_scale", a.shared_fc1_global_scale, has_shared && a.fc1_global_scale));
+  ITFS_TRY(
+      check_shared_part("fc2_global_scale", a.shared_fc2_global_scale, has_shared && a.fc2_global_scale));
   ITFS_REQUIRE(a.shared_w1 || !a.shared_weight, "shared_weight needs shared_w1");
   ITFS_REQUIRE(!a.shared_w1 || !(a.fc1_smooth_scale || a.fc2_smooth_scale || a.per_tensor_quant_scale),
                "a shared expert can't go with smoothing or per_tensor_quant_scale");

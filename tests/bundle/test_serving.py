@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from itfs import Gate, MoE, Weights, asm_moe, fp8_gemm, moe_sorting, settings
+from itfs import Error, Gate, MoE, Router, Weights, asm_moe, fp8_gemm, moe_sorting, settings
 from itfs.reference import cases
 from itfs.runtime import devices, memo
 from tests import emulator
@@ -118,6 +118,15 @@ def test_the_first_releases_bundle_runs_a_layer_and_refuses_what_it_cannot_compu
         for option in ({"routed_scale": 2}, {"activation": Gate(limit=7)}, {"expert_map": torch.arange(8)}):
             with pytest.raises(ValueError, match="newer than this library"):
                 MoE(w1, w2, **option)(*inputs)
+        for shared in ((w1[:1], w2[:1]), (w1[:1, :128], w2[:1, :, :64])):
+            with pytest.raises(ValueError, match="newer than this library"):
+                MoE(w1, w2, shared=shared)(*inputs)
+        layer, logits = MoE(w1, w2, router=Router(2)), torch.zeros(16, 8)
+        assert_moe(layer(*inputs), case)
+        with pytest.raises(ValueError, match="newer than this library"):
+            layer(inputs[0], logits=logits)
+        with pytest.raises(Error, match="has no router"):
+            layer.router(logits)
     finally:
         memo.clear()
 

@@ -70,6 +70,12 @@ def test_sorting_refuses_a_misaligned_array_by_name(name, monkeypatch):
         ("bf16", "interleaved", 2),
         ("bf16", "counts", 256),
         ("bf16", "expert_map", 256),
+        ("bf16", "padding", 256),
+        ("bf16", "shared_w1", 256),
+        ("bf16", "shared_weight", 256),
+        ("bf16", "addend", 258),
+        ("bf16", "topk_ids", 0),
+        ("fp8", "shared_fc1_scale", 256),
         ("fp8", "fc1_zero_point", 256),
         ("mxfp4", "fc2_global_scale", 256),
         ("mxfp4", "fc1_scale_dtype", abi.Dtype.FP32),
@@ -82,3 +88,27 @@ def test_the_library_refuses_a_wrong_field_by_name(mode, name, value, monkeypatc
     change_field(monkeypatch, abi.MOE, name, lambda _: value)
     with pytest.raises(ValueError, match=name):
         itfs.asm_moe(**case)
+
+
+@pytest.mark.parametrize("declared", [abi.MOE, abi.ROUTER], ids=lambda declared: declared.name)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("logits", 257),
+        ("logits_dtype", abi.Dtype.INT32),
+        ("logits_stride", -8),
+        ("topk", 9),
+        ("router_scores", 3),
+        ("router_groups", 0),
+        ("router_groups", 3),
+        ("router_top_groups", 2),
+        ("router_group_top", 9),
+        ("router_scale", 0),
+    ],
+)
+def test_the_libraries_refuse_a_wrong_field_of_a_router_by_name(declared, name, value, monkeypatch):
+    case, router, logits = cases.moe_case(), itfs.Router(2), torch.zeros(16, 8)
+    layer = itfs.MoE(case["w1"], case["w2"], router=router)
+    change_field(monkeypatch, declared, name, lambda _: value)
+    with pytest.raises(ValueError, match=f"^{name} "):
+        router(logits) if declared is abi.ROUTER else layer(case["hidden_states"], logits=logits)

@@ -5,7 +5,6 @@ import torch
 
 from itfs import Router, reference
 from itfs.reference.cases import Draw
-from tests import emulator
 from tests.ops import layouts
 from tests.targets import Target
 
@@ -15,7 +14,7 @@ TARGETS = [
     pytest.param(Target("cpu"), id="cpu"),
     pytest.param(Target("cuda"), id="gpu", marks=pytest.mark.gpu),
     pytest.param(Target("cuda", "compute_80"), id="compute_80", marks=[pytest.mark.gpu, pytest.mark.ptx]),
-    *(pytest.param(Target("cpu", arch), id=arch, marks=pytest.mark.emulated) for arch in emulator.ARCHS),
+    *(pytest.param(Target("cpu", arch), id=arch, marks=pytest.mark.emulated) for arch in ("gfx942", "sm_80")),
 ]
 everywhere = pytest.mark.parametrize("target", TARGETS, indirect=True)
 

@@ -119,9 +119,8 @@ def _prepare(problem: Problem, workspace_bytes: int, places: Mapping[str, int]) 
     choice = calls.choose(problem, choices.lookup)
     problem.plan(choice)  # refuses a tactic that can't serve it
     call = calls.prepare(problem, choice, workspace_bytes=workspace_bytes)
-    return call, calls.launcher(
-        call, abi.MOE, {name: places[name] for name in (*problem.present(), "stream")}
-    )
+    used = {name: places[name] for name in (*problem.present(), "stream")}
+    return call, calls.launcher(call, abi.MOE, used)
 
 
 def _about_shared(error: Exception) -> Exception:

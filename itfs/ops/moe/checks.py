@@ -27,7 +27,7 @@ _warned: dict[Storage, bool] = call_cache()
 
 
 def moe_problem(arguments: Arguments) -> Problem:
-    """`arguments` are run_moe's by name, but for a shared expert's; optional ones may be left out."""
+    """The routed experts' call, from run_moe's arguments by name. block.py adds a shared expert."""
     flat = flattened(arguments)
     if flat.get("counts") is not None:
         return _problem(flat, (), _batch_sizes)

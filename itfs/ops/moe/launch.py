@@ -38,7 +38,7 @@ class _Prepared:
     workspace_bytes: int
     input_bytes: int
     output_bytes: int
-    has_extras: bool  # or has no tokens
+    has_extras: bool  # true without tokens too, when no library is called to check the alignment
     requires_grad: bool
 
 
@@ -149,6 +149,7 @@ def _prepare(arguments: dict[str, Any], tensors: Tensors) -> _Prepared:
                 f"workspace must hold at least {needed} bytes, got {workspace.nbytes}. "
                 "itfs.moe_workspace_size gives the size, as does MoE.workspace_size."
             )
+    reads_mask = arguments.get("expert_mask") is not None and call.on_cpu_target
     take_workspace, give_workspace = lender(needed, x.device)
     return _Prepared(
         call=call,
@@ -162,9 +163,7 @@ def _prepare(arguments: dict[str, Any], tensors: Tensors) -> _Prepared:
         workspace_bytes=needed,
         input_bytes=checks.span_bytes(x),
         output_bytes=2 * x.numel() if output is None else checks.span_bytes(output),
-        has_extras=sorts
-        or not x.numel()
-        or (arguments.get("expert_mask") is not None and call.on_cpu_target),
+        has_extras=sorts or reads_mask or not x.numel(),
         requires_grad=calls.need_grad(*arguments.values()),
     )
 

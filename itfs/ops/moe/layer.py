@@ -253,7 +253,7 @@ def _empty_block(flat: dict[str, Any], router: Router | None) -> Block:
     try:
         return block_of(flat | _no_tokens(flat, router))
     except (TypeError, ValueError) as error:
-        name = "the routed experts" if str(error).startswith("In shared") else "w1"
+        name = "the routed w1" if str(error).startswith("In shared") else "w1"
         error.args = (str(error).replace("w1 and hidden_states", "w1").replace("hidden_states", name),)
         raise
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from itfs.limits import MAX_GLOBAL_EXPERTS
 from itfs.ops import checks
 from itfs.ops.router.call import route
 from itfs.ops.router.checks import Rule, check_experts, checked
@@ -58,6 +59,7 @@ class Router(torch.nn.Module):
             return
         if value is not None:
             checks.is_tensor(name, value)
+            checks.size("The length of selection_bias", value.numel(), 1, MAX_GLOBAL_EXPERTS)
             check_experts(self._rule, value, value.numel())
         self._buffers[name] = value
 

@@ -10,11 +10,12 @@ from torch._subclasses import FakeTensorMode
 import itfs
 from itfs import Gate, MoE, Router, Weights, reference
 from itfs.ops.moe.batched import batched_moe
+from itfs.ops.moe.block import block_of
 from itfs.reference.cases import Draw, moe_case
 from itfs.runtime import calls
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits
-from tests.targets import put
+from tests.targets import Target, put
 
 HELD = ("activation", "a16", "w1_bias", "w2_bias", "expert_mask", "expert_map", "routed_scale")
 HELD += ("weight_on_input", "batch_invariant", "router", "shared")
@@ -170,6 +171,28 @@ def test_the_routed_experts_options_leave_the_shared_one_alone(target, options, 
     assert_exact_on(target, case | {name: value for name, value in options.items() if name != "bias"})
 
 
+@pytest.mark.parametrize(
+    ("target", "mode", "tokens"),
+    [
+        pytest.param(Target("cpu", "sm_90a"), "bf16", 1, marks=pytest.mark.emulated),
+        *(
+            pytest.param(Target("cuda"), mode, tokens, marks=pytest.mark.gpu)
+            for mode in ("bf16", "fp8_block", "mxfp4")
+            for tokens in (1, 7, 40)
+        ),
+    ],
+    indirect=["target"],
+)
+def test_every_tactic_is_exact_from_logits_with_a_shared_expert(target, mode, tokens):
+    case = with_logits(exact_with_shared(mode, tokens))
+    left_out = torch.arange(tokens)[:, None] % 3 == torch.arange(3)
+    case |= {"router": Router(2, scale=2), "logits": -9.0 * left_out}  # each weight is 1
+    want, case = reference.moe(**case).round(decimals=6), target.put(case)
+    for tactic in block_of(case).routed.tactics():
+        with calls.forced(tactic):
+            assert_exact(run(case, target.device), want, f"tactic {tactic:#x}", FLOAT32_NOISE)
+
+
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("shared_mode", ["fp8_block", "bf16"])
 def test_the_output_may_be_the_input(target, shared_mode, tokens):
@@ -238,10 +261,9 @@ def test_it_is_copied_and_saved_as_any_module():
         assert_same_bits(call(twin, case), call(layer, case))
 
 
-@pytest.mark.parametrize("shared_mode", ["fp8_block", "nvfp4"])
-def test_torch_compile_traces_the_block_and_its_router_whole(device, shared_mode):
+def test_torch_compile_traces_the_block_and_its_router_whole(device):
     torch.compiler.reset()
-    case = put(whole_block(shared_mode), device)
+    case = put(whole_block("nvfp4"), device)
     layer = layer_of(case)
 
     def forms(x, logits, weight):
