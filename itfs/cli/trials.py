@@ -20,7 +20,7 @@ from itfs.modes import MODES
 from itfs.ops import checks
 from itfs.reference import cases
 from itfs.runtime import calls, devices
-from itfs.runtime.library import serving
+from itfs.runtime.library import find, serving
 from itfs.tuning.trial import Trial
 
 Case = dict[str, Any]
@@ -141,7 +141,10 @@ def try_library(arch: str, name: str) -> tuple[bool, str]:
         return False, f"not run: no {arch} device here"
     if config.op == "sorting":
         _try_sorting(device)
-        return True, f"exact on {device}"
+        if not find(config).has("router"):  # it is from the first release
+            return True, f"exact on {device}"
+        _try_router(device)
+        return True, f"exact on {device}, and the router agrees"
     weights = config.weights
     results = _try_moe(weights, device) if config.op == "moe" else _try_gemm(weights, n, k, device)
     error, bound = max(results, key=lambda result: result[0] / result[1])
@@ -180,6 +183,16 @@ def _try_sorting(device: torch.device) -> None:
     want = [(slot << 24 | t, ids[t][slot], weight[t][slot]) for t in range(tokens) for slot in range(topk)]
     if sorted(got) != sorted(want):
         raise Error(f"the tokens are sorted wrongly on {device}")
+
+
+def _try_router(device: torch.device) -> None:
+    draw = cases.Draw("cpu", seed=0)
+    logits, bias = draw.normal(70, 96), draw.normal(96) / 8
+    router = itfs.Router(6, scores="sigmoid", selection_bias=bias, groups=8, top_groups=3, group_top=2)
+    want_weights, want_ids = reference.route(router, logits)
+    weights, ids = (result.cpu() for result in router.to(device)(logits.to(device)))
+    if not torch.equal(ids, want_ids) or not torch.allclose(weights.double(), want_weights, rtol=1e-5):
+        raise Error(f"the router chooses or weights wrongly on {device}")
 
 
 def _arch_or_none(device: torch.device) -> str | None:

@@ -53,15 +53,15 @@ class Library:
         self.launch: Callable[[bytes], int] = launch  # bytes pass as a pointer; argtypes would only add time
         self.build_id: str = self._dll.itfs_build_id().decode()
 
+    def has(self, op: str) -> bool:
+        return hasattr(self._dll, f"itfs_{op}")
+
     def for_op(self, op: str) -> "Library":
         """The same file, launching another of its operations."""
+        if not self.has(op):
+            raise Error(f"{self.path} was built by a release that has no {op}. Build its bundle again.")
         other = copy.copy(self)
-        try:
-            other._op, other.launch = op, self._dll[f"itfs_{op}"]
-        except AttributeError:
-            raise Error(
-                f"{self.path} was built by a release that has no {op}. Build its bundle again."
-            ) from None
+        other._op, other.launch = op, self._dll[f"itfs_{op}"]
         return other
 
     def raise_for(self, status: int) -> None:
