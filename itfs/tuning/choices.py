@@ -15,7 +15,7 @@ from itfs.runtime.problem import DEFAULT, Choice, Problem
 from itfs.tuning import file as tuning_file
 from itfs.tuning.file import Entry, Key
 
-# What the best tactic depends on. Strides, biases and the activation hardly matter.
+# What the best tactic depends on. Strides, biases, the activation and a router hardly matter.
 _BUCKETED = ("tokens", "m", "expected_m", "expected_rows")
 _EXACT = (
     *("topk", "experts", "global_experts", "hidden", "inter", "gated", "a16", "hidden_states_dtype"),
@@ -29,7 +29,6 @@ _PRESENT = (
     "a_scale",
     "counts",
     "fc1_zero_point",
-    "logits",
     "shared_w1",
 )
 

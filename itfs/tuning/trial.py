@@ -17,7 +17,6 @@ from itfs.abi import Dtype, Layout
 from itfs.ops import checks, weights
 from itfs.ops.gemm import call as gemm
 from itfs.ops.moe.launch import run_moe
-from itfs.ops.router.call import route
 from itfs.ops.sorting.checks import BUFFERS
 from itfs.reference import cases
 from itfs.runtime import calls
@@ -130,24 +129,17 @@ class Trial:
 
     @cached_property
     def _want(self) -> Tensor:
-        return self._reference(**self._judged_case)
+        return self._reference(**self._case)
 
     @cached_property
     def _bound_at_these_sizes(self) -> float:
-        return reference.moe_bound(self._judged_case, self._want)
-
-    @cached_property
-    def _judged_case(self) -> Case:
-        """With the router's own choice, since near a tie float64 might choose another expert."""
-        if not (rule := self._case.get("router")):
-            return self._case
-        weight, ids = route(rule, self._case["logits"], self._case.get("selection_bias"), None)
-        return self._case | {"router": None, "topk_weight": weight, "topk_ids": ids}
+        return reference.moe_bound(self._case, self._want)
 
 
 def _moe_case(problem: Problem) -> Case:
     sizes, x = problem.sizes, problem.arguments["hidden_states"]
-    left_out = ("output", "workspace", "a8", "addend", "padding", *BUFFERS)
+    routed_by = ("router", "logits", "selection_bias", "padding")  # a call from ids has the same tactics
+    left_out = ("output", "workspace", "a8", "addend", *BUFFERS, *routed_by)
     case = {name: value for name, value in problem.arguments.items() if name not in left_out}
     values = cases.Draw(problem.device, seed=0).normal(*x.shape)
     if x.dtype in checks.HALVES:
@@ -172,10 +164,6 @@ def _routing(problem: Problem, seed: int) -> dict[str, Tensor]:
         is_local = given["expert_map"] >= 0 if mask is None else mask == 1
         local_first = is_local.int().argsort(descending=True, stable=True)[: sizes["experts"]]
         routing["topk_ids"][0, 0] = local_first[seed % len(local_first)]  # a few tokens might miss this rank
-    if given.get("router"):
-        logits = cases.Draw(problem.device, seed).normal(sizes["tokens"], experts)
-        logits[0, routing["topk_ids"][0, 0]] = 8
-        return {"logits": logits.to(given["logits"].dtype)}
     return routing
 
 

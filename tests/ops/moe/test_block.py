@@ -13,6 +13,7 @@ from itfs.ops.moe.batched import batched_moe
 from itfs.ops.moe.block import block_of
 from itfs.reference.cases import Draw, moe_case
 from itfs.runtime import calls
+from itfs.tuning import choices
 from tests.ops import exact, layouts
 from tests.ops.judge import FLOAT32_NOISE, assert_exact, assert_moe, assert_same_bits
 from tests.targets import Target, put
@@ -300,12 +301,14 @@ def test_a_graph_replays_with_new_logits(shared_mode):
     assert torch.equal(ids, reference.route(layer.router, case["logits"])[1])
 
 
-def test_the_tuner_times_both_calls_of_a_block(device, tmp_path):
+def test_the_tuner_times_both_calls_of_a_block_as_calls_from_ids(device, tmp_path):
     case = put(whole_block("bf16", tokens=4), device)
     with itfs.autotune(tmp_path / "tuning.json"):
         assert_moe(call(layer_of(case), case), case)
     saved = (tmp_path / "tuning.json").read_text()
-    assert " logits" in saved and "topk=1 experts=1" in saved
+    assert "topk=2 experts=8" in saved and "topk=1 experts=1" in saved
+    from_ids = put(moe_case("fp8_block", tokens=4), device)
+    assert choices.key_of(block_of(case).routed) == choices.key_of(block_of(from_ids).routed)
 
 
 def test_the_batched_form_runs_only_the_routed_experts():
