@@ -32,6 +32,8 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
       if (is_new) {
         if (kRole != kUp) wait_for_previous_kernel();
         staging_.copy_rows(segment_);
+        if (kRole == kUp)
+          arrive_at(entered < 0 && lane_index() == 0, shared_address(&block_.control().rows_asked));
       }
       if (starts_run) {
         wait_for_copies();
@@ -141,14 +143,15 @@ template <StreamRole kRole, bool kOneToken> class BulkConsumer {
     const int columns =
         opaque(u32(kSliceColumns << (block_.splits_slots(kRole) ? 0 : p_.split_shift)));  // of a stage
     const int own_end = opaque(u32(is_idle ? 0 : mm_.k - part_of_k() * kSliceColumns));
+    int k = 0;
 #pragma unroll 1
-    for (int k = 0; k < mm_.k; k += columns, cursor_.advance(p_.stages)) {
+    do {
       wait(control.full[cursor_.index], cursor_.phase);
       if (k < own_end) multiply(own_end - k);
       sync_warp();
       arrive_at(lane_index() == 0, shared_address(&control.empty[cursor_.index]));
-      advance(columns);
-    }
+      advance(columns), cursor_.advance(p_.stages);
+    } while ((k += columns) < mm_.k);
   }
 
   ITFS_DEVICE void multiply(float (&accums)[4]) {

@@ -12,6 +12,8 @@ constexpr int kBulkConsumerThreads = kStreamWarps * 32;
 constexpr int kBulkThreads = kBulkConsumerThreads + 32;  // the last warp is the producer
 constexpr int kBulkMaxRows = 8;                          // of a segment
 constexpr int kBulkMaxStages = 12;
+// Up loads this many stages before its consumers ask for their first rows, which queue behind them.
+constexpr int kHeadStart = 2;
 // A stage has 16 rows of weights for each consumer warp, and one slice of K of each row.
 constexpr int kBulkStageRows = 16 * kStreamWarps, kSliceBytes = 128;
 constexpr int kBulkStageBytes = kBulkStageRows * kSliceBytes;
@@ -20,6 +22,7 @@ constexpr int kBulkAccumsPitch = kBulkStageRows + 4;  // padded for the banks
 
 struct BulkControl {
   Barrier full[kBulkMaxStages], empty[kBulkMaxStages];
+  Barrier rows_asked;  // the consumers have started to copy their first rows and scales
   u16 pairs[kStreamWarps + 1][kBulkMaxRows];
 };
 
@@ -33,8 +36,15 @@ struct BulkLayout {
   int zero_points, scale_buffers, stretches;
 };
 
+// What up knows of down, to prefetch the first stages of down's block with the same index.
+struct NextMatmul {
+  int stages;  // to prefetch
+  int items, column_shift, split, slices;
+};
+
 struct BulkParams {
   TensorMap maps[2];  // of the weights, and of a shared expert's
+  TensorMap next_map;
   Matmul mm;
   Routing routing;
   Scales scales;  // of the weights, by block or not
@@ -51,7 +61,8 @@ struct BulkParams {
   int lead;           // down may start when up has this many stages left to load
   bool read_again;    // the weights keep their place in L2, since slices share cache lines
   bool splits_slots;  // by token, with groups: the warps of a split divide the slots, and not K
-  Router router;      // if it has logits, up finds the routing
+  NextMatmul next;
+  Router router;  // if it has logits, up finds the routing
 };
 
 }  // namespace itfs

@@ -12,10 +12,8 @@ struct Segment {
   int pair;  // lane i has that of row i, and the lanes past the last row repeat it
 };
 
-// The global expert of a pair, or -1 if it is not computed here.
-// `chosen` has the ids if this kernel found them itself, and is otherwise null.
-ITFS_DEVICE int expert_here(const Routing& routing, int pair, const short* chosen) {
-  const int expert = expert_of_pair(routing, pair, chosen ? chosen[pair] : id_of_pair(routing, pair));
+// A global expert, or -1 if it is not computed here.
+ITFS_DEVICE int if_here(const Routing& routing, int expert) {
   return expert >= 0 && routing.mask.data && !is_here(routing, expert) ? -1 : expert;
 }
 
@@ -27,16 +25,22 @@ class SlotSegments {
   ITFS_DEVICE SlotSegments(const BulkBlock& block)
       : routing_(block.p.routing), ids_(reinterpret_cast<short*>(block.control().pairs)) {}
 
-  ITFS_DEVICE short* room_for_ids() const { return ids_; }
+  // For a kernel that routes: a warp hands over its token's ids, lane i that of slot i.
+  ITFS_DEVICE void take_ids(int, int id) const { ids_[lane_index()] = id; }
 
-  ITFS_DEVICE int count(const short* chosen) {
-    const int lane = lane_index();
-    all_ = {lane < routing_.topk ? expert_here(routing_, lane, chosen) : -1, routing_.topk,
-            lesser(lane, routing_.topk - 1)};
+  // The whole block calls it.
+  ITFS_DEVICE int count(bool has_taken_ids) {
+    const int lane = lane_index(), slots = routing_.topk - routing_.has_shared;
+    if (has_taken_ids) sync_block();
+    const i64 id = lane >= slots ? -1 : has_taken_ids ? ids_[lane] : load_id(routing_, lane);
+    const int expert =
+        lane >= slots && lane < routing_.topk ? routing_.experts - 1 : expert_of_id(routing_, id);
+    all_ = {if_here(routing_, expert), routing_.topk, lesser(lane, routing_.topk - 1)};
     if (routing_.mask.data || count_lanes(ballot(all_.group >= 0)) < routing_.topk) close_gaps();
     return all_.rows;
   }
 
+  ITFS_DEVICE void rewind() {}
   ITFS_DEVICE int group_of(int segment) const { return read_lane(all_.group, segment); }
   ITFS_DEVICE Segment find(int segment) const {
     return {group_of(segment), 1, read_lane(all_.pair, segment)};
@@ -77,15 +81,15 @@ class ExpertSegments {
       counts_[i] = 0;
   }
 
-  ITFS_DEVICE short* room_for_ids() const { return experts_; }
+  ITFS_DEVICE void take_ids(int token, int id) const {
+    if (lane_index() < routing_.topk) take_id(token * routing_.topk + lane_index(), id);
+  }
 
   // The whole block calls it. There must be a sync_block() between the constructor and this call.
-  ITFS_DEVICE int count(const short* chosen) {
+  ITFS_DEVICE int count(bool has_taken_ids) {
 #pragma unroll 1
-    for (int pair = thread_index(); pair < pairs(); pair += kBulkThreads) {
-      const int expert = experts_[pair] = expert_here(routing_, pair, chosen);
-      if (expert >= 0) add_shared(counts_ + expert, 1);
-    }
+    for (int pair = thread_index(); !has_taken_ids && pair < pairs(); pair += kBulkThreads)
+      take_id(pair, id_of_pair(routing_, pair));
     sync_block();
     int count = 0;
 #pragma unroll 4
@@ -93,6 +97,8 @@ class ExpertSegments {
       count += segments_of(expert);
     return sum_of_lanes(count);
   }
+
+  ITFS_DEVICE void rewind() { first_expert_ = first_segment_ = 0; }
 
   ITFS_DEVICE int group_of(int segment) {
     int skipped;
@@ -117,6 +123,11 @@ class ExpertSegments {
   }
 
  private:
+  ITFS_DEVICE void take_id(int pair, i64 id) const {
+    const int expert = experts_[pair] = if_here(routing_, expert_of_pair(routing_, pair, id));
+    if (expert >= 0) add_shared(counts_ + expert, 1);
+  }
+
   // A segment's expert, and how many of its pairs come before the segment. `segment` must never decrease.
   ITFS_DEVICE int seek(int segment, int& skipped) {
     int own;

@@ -32,11 +32,13 @@ template <StreamRole kRole, bool kOneToken> class BulkStaging {
     if (kRole == kUp) x.smooth = mm_.x.smooth, x.fixed_scale = mm_.x.fixed_scale;
     if (kFormat.bits == 16 && !x.smooth.data) return;
     // The usual cases pass constants, so that their code has no branches and several vectors overlap.
-    const bool is_common =
-        kFormat.bits < 16 && segment.rows * p_.steps > kRoundSteps && x.dtype == kBf16 && !x.fixed_scale;
-    if (is_common && !x.smooth.data) {
+    const bool is_common = kFormat.bits < 16 && x.dtype == kBf16 && !x.fixed_scale;
+    const bool is_long = segment.rows * p_.steps > kRoundSteps;
+    if (is_common && is_long && !x.smooth.data) {
       convert<3>({x.data, kBf16}, segment, weight);
-    } else if (is_common && x.smooth.dtype == kFp32) {
+    } else if (kByToken && is_common) {
+      convert<1>({x.data, kBf16}, segment, weight);
+    } else if (is_common && is_long && x.smooth.dtype == kFp32) {
       convert<4>({x.data, kBf16, 0, 0, {}, {x.smooth.data, kFp32}}, segment, weight);
     } else {
       convert<1>(x, segment, weight);

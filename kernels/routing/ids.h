@@ -19,13 +19,15 @@ ITFS_DEVICE bool is_shared_pair(const Routing& routing, int pair) {
   return routing.has_shared && pair + 1 == (token_of_pair(routing, pair) + 1) * routing.topk;
 }
 
-// The shared expert's pair has no id, and gives one that names no expert.
-ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
-  if (is_shared_pair(routing, pair)) return -1;
-  const i64 index = pair_index(routing, routing.ids_stride, pair);
+ITFS_DEVICE i64 load_id(const Routing& routing, i64 index) {
   const Array& ids = routing.ids;
   return ids.dtype == kInt32 ? static_cast<const u32*>(ids.data)[index]
                              : static_cast<const i64*>(ids.data)[index];
+}
+
+// The shared expert's pair has no id, and gives one that names no expert.
+ITFS_DEVICE i64 id_of_pair(const Routing& routing, int pair) {
+  return is_shared_pair(routing, pair) ? -1 : load_id(routing, pair_index(routing, routing.ids_stride, pair));
 }
 
 // The expert that an id names, or -1. A map is applied here, but a mask is not: with one, the result is a

@@ -2,7 +2,7 @@
 //
 // A lone warp is slow at long chains of steps, so it does not take the best expert k times over. Each lane
 // finds its own best. At least k experts are as good as the k-th of those, and seldom many more, so only they
-// are listed and ranked.
+// are listed and ranked. It is slow at branches too, so the loops that usually turn once test at their end.
 #pragma once
 #include "numbers/numbers.h"
 #include "routing/router_params.h"
@@ -52,31 +52,45 @@ class TokenRouter {
         team_(lane_index() >> router.team_shift),
         keys_(reinterpret_cast<u32*>(memory)),
         list_(reinterpret_cast<u64*>(memory + router.list_offset)) {
-    const int before = (lane_index() - (team_ << router.team_shift)) * router.run;
+    const int before = (lane_index() - (team_ << router.team_shift)) * router.lane_experts;
     first_ = team_ * router.team_experts + before;
-    count_ = first_ < router.experts ? router.team_experts - before : 0;
+    count_ = first_ < router.experts ? lesser(router.team_experts - before, router.lane_experts) : 0;
   }
 
-  // Lane i gets the id of the token's i-th best expert.
-  ITFS_DEVICE int choose(bool will_weigh) {
+  // What can be done while the previous kernel ends. The bias is a weight of the model, so it is seldom in
+  // L2.
+  ITFS_DEVICE void begin() {
+    first_ = pinned(u32(first_)), count_ = pinned(u32(count_));
+    const Array& bias = router_.bias;
+    if (bias.data && count_ > 0)
+      prefetch_line(static_cast<const u8*>(bias.data) + first_ * (bias.dtype == kFp32 ? 4 : 2));
+  }
+
+  // Only one that will store the routing needs all that the weights take.
+  ITFS_DEVICE void choose(bool will_store) {
     const bool is_padding = router_.padding && router_.padding[token_];
-    if (has_sum() && (will_weigh || !by_logits() || router_.group_top > 1)) sum_exponentials();
+    if (has_sum() && (will_store || !by_logits() || router_.group_top > 1)) sum_exponentials();
     has_nan_ = make_keys();
-    if (is_padding) return -1;
-    if (has_nan_) return lane_index();
-    if (router_.top_groups < router_.groups) router_.teams_are_groups ? drop_teams() : drop_groups();
-    return take_best(list_from(least_key()));
+    if (router_.teams_are_groups) {
+      drop_teams();
+    } else if (router_.top_groups < router_.groups) {
+      drop_groups();
+    }
+    const int id = take_best(list_from(least_key(!has_nan_ & !is_padding)));
+    id_ = is_padding ? -1 : has_nan_ ? lane_index() : id;
   }
 
-  // Each lane passes what choose() gave it.
-  ITFS_DEVICE float weigh(int id) {
-    const bool is_chosen = lane_index() < router_.topk && id >= 0;
-    const float logit = logit_of(is_chosen ? id : 0), best = as_float(read_lane(as_bits(logit), 0));
+  ITFS_DEVICE int id() const { return id_; }
+
+  ITFS_DEVICE void store() {
+    const bool has_slot = lane_index() < router_.topk, is_chosen = has_slot && id_ >= 0;
+    const float logit = logit_of(is_chosen ? id_ : 0), best = as_float(read_lane(as_bits(logit), 0));
     if (!has_sum()) largest_ = best;
     const float own = is_chosen ? score(logit) : 0, sum = sum_over_lanes(own);
-    if (id < 0) return 0;
-    if (has_nan_) return as_float(kNanBits);
-    return own * (router_.normalizes ? fast_reciprocal(sum + 1e-20f) : 1) * router_.scale;
+    const float weight = own * (router_.normalizes ? fast_reciprocal(sum + 1e-20f) : 1) * router_.scale;
+    const int index = token_ * router_.topk + lane_index();
+    if (has_slot)
+      router_.ids[index] = id_, router_.weights[index] = id_ < 0 ? 0 : has_nan_ ? as_float(kNanBits) : weight;
   }
 
  private:
@@ -139,21 +153,26 @@ class TokenRouter {
       values[i] = dtype == kFp16 ? fp16_to_float(bits[i]) : as_float(bits[i] << shift);
   }
 
-  ITFS_DEVICE Vec16& own_keys(int done) const {
-    return *reinterpret_cast<Vec16*>(keys_ + lane_index() * router_.run + done);
+  struct alignas(16) Keys {
+    u32 words[kRouterStep];
+  };
+
+  ITFS_DEVICE Keys& own_keys(int done) const {
+    return *reinterpret_cast<Keys*>(keys_ + lane_index() * router_.run + done);
   }
 
   // Says whether any key is NaN.
   ITFS_DEVICE bool make_keys() {
+    int done = 0;
 #pragma unroll 1
-    for (int done = 0; done < router_.run; done += kRouterStep) {
+    do {
       u32 logit_bits[kRouterStep], bias_bits[kRouterStep];
       float values[kRouterStep], biases[kRouterStep] = {};
       load(router_.logits, token_ * router_.stride + first_ + done, count_ - done, logit_bits);
       if (!by_logits()) load(router_.bias, first_ + done, count_ - done, bias_bits);
       decode_all(router_.logits.dtype, logit_bits, values);
       if (!by_logits()) to_scores(values), decode_all(router_.bias.dtype, bias_bits, biases);
-      Vec16 keys;
+      Keys keys;
 #pragma unroll
       for (int i = 0; i < kRouterStep; ++i) {
         const u32 key = keys.words[i] =
@@ -161,7 +180,7 @@ class TokenRouter {
         second_ = greater(second_, lesser(best_, key)), best_ = greater(best_, key);
       }
       own_keys(done) = keys;
-    }
+    } while ((done += kRouterStep) < router_.run);
     // A softmax with an infinite logit is NaN too.
     return ballot(best_ >= key_of(as_float(kInfinityBits)) + !(router_.scores == kSoftmax && by_logits()));
   }
@@ -169,24 +188,31 @@ class TokenRouter {
   // The usual groups: a team of lanes has one, and it ranks by its best one or two.
   ITFS_DEVICE void drop_teams() {
     u32 best = best_, second = second_;
-#pragma unroll 1
-    for (int mask = 1; mask >> router_.team_shift == 0; mask *= 2) {
-      const u32 other_best = read_xor_lane(best, mask), other_second = read_xor_lane(second, mask);
+#pragma unroll
+    for (int mask = 1; mask < kLanes / 2; mask *= 2) {
+      if (mask == 4 && router_.team_shift <= 2) break;
+      const u32 live = mask >> router_.team_shift ? 0 : ~0u;
+      const u32 other_best = read_xor_lane(best, mask) & live,
+                other_second = read_xor_lane(second, mask) & live;
       second = greater(greater(second, other_second), lesser(best, other_best));
       best = greater(best, other_best);
     }
     float terms[] = {value_of(best), value_of(second)};
     if (router_.group_top == 2 && by_logits()) to_scores(terms);
     const u32 own = router_.group_top == 2 ? key_of(terms[0] + terms[1]) : best;
-    int rank = 0;
+    // Each lane of a team compares it with some of the others.
+    const int shift = router_.team_shift, lanes = 1 << shift;
+    const LaneMask own_team = lanes_below(lanes) << (team_ << shift);
+    int rank = 0, first = 0;
 #pragma unroll 1
-    for (int first = 0; first < router_.groups; first += 8) {
+    do {
 #pragma unroll
-      for (int team = first; team < first + 8; ++team) {
-        const u64 other = entry_of(read_lane(own, team << router_.team_shift), team);
-        rank += (team < router_.groups) & (other > entry_of(own, team_));
+      for (int i = 0; i < 2; ++i) {
+        const int team = first + i * lanes + (lane_index() & (lanes - 1));
+        const u64 other = entry_of(read_lane(own, team << shift), team);
+        rank += count_lanes(own_team & ballot((team < router_.groups) & (other > entry_of(own, team_))));
       }
-    }
+    } while ((first += 2 * lanes) < router_.groups);
     if (rank >= router_.top_groups) best_ = 0;
   }
 
@@ -227,33 +253,42 @@ class TokenRouter {
 
   // The least key of this lane's that can be among the best k. The lanes' best keys are taken from the top,
   // with the lane in place of their lowest bits, so that no two are equal.
-  ITFS_DEVICE u32 least_key() const {
+  ITFS_DEVICE u32 least_key(bool is_needed) const {
     constexpr u32 kLow = kLanes - 1;
     const u32 own = (best_ | kLow) - lane_index();
-    u32 last = 0;
+    u32 last = 0, rest = own;
+    int left = router_.topk;
 #pragma unroll 1
-    for (int taken = 0; taken < router_.topk; ++taken) last += largest_of_lanes(own - last);
+    do {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        // Those that have been taken wrap around to small numbers.
+        const u32 step = largest_of_lanes(rest);
+        rest -= step, last += i < left ? step : 0;
+      }
+    } while ((left -= 8) > 0);
     // An equal key in a later lane has a higher id.
     const u32 least = (last & ~kLow) + ((own & kLow) < (last & kLow));
-    return best_ ? greater(least, 1u) : ~0u;
+    return is_needed && best_ ? greater(least, 1u) : ~0u;
   }
 
   // Lists the entries from `least` upward, and counts them.
   ITFS_DEVICE int list_from(u32 least) const {
-    int count = 0;
+    int count = 0, done = 0;
 #pragma unroll 1
-    for (int done = 0; done < router_.run; done += kRouterStep) {
-      const Vec16 keys = own_keys(done);
+    do {
+      const Keys keys = own_keys(done);
 #pragma unroll
       for (int i = 0; i < kRouterStep; ++i) {
         const bool is_listed = keys.words[i] >= least;
         const LaneMask listed = ballot(is_listed);
-        if (is_listed)
-          list_[count + count_lanes(listed & lanes_below(lane_index()))] =
-              entry_of(keys.words[i], first_ + done + i);
+        // The other lanes write past the list's end, which needs no branch.
+        const int place = count + count_lanes(listed & lanes_below(lane_index()));
+        list_[is_listed ? place : router_.experts] = entry_of(keys.words[i], first_ + done + i);
         count += count_lanes(listed);
       }
-    }
+    } while ((done += kRouterStep) < router_.run);
+    sync_warp();
     if (lane_index() < kRankedAtOnce) list_[count + lane_index()] = 0;
     sync_warp();
     return count;
@@ -261,17 +296,19 @@ class TokenRouter {
 
   // The keys are no longer needed, so the ids take their place.
   ITFS_DEVICE int take_best(int count) const {
+    int done = 0;
 #pragma unroll 1
-    for (int done = 0; done < count; done += kLanes) {
+    do {
       const u64 own = list_[lesser(done + lane_index(), count)];
-      int rank = 0;
+      int rank = 0, first = 0;
 #pragma unroll 1
-      for (int first = 0; first < count; first += kRankedAtOnce) {
+      do {
 #pragma unroll
-        for (int i = 0; i < kRankedAtOnce; ++i) rank += list_[first + i] > own;
-      }
+        for (int i = 0; i < kRankedAtOnce; ++i)
+          rank += static_cast<const u64*>(__builtin_assume_aligned(list_ + first, 16))[i] > own;
+      } while ((first += kRankedAtOnce) < count);
       if (rank < router_.topk) keys_[rank] = ~u32(own);
-    }
+    } while ((done += kLanes) < count);
     sync_warp();
     return keys_[lesser(lane_index(), router_.topk - 1)];
   }
@@ -280,51 +317,22 @@ class TokenRouter {
   const int token_, team_;
   u32* const keys_;  // a run for each lane
   u64* const list_;
-  int first_, count_;          // the lane's first expert, and how many its team has from there on
+  int first_, count_;          // the lane's first expert, and how many it has
   u32 best_ = 0, second_ = 0;  // of the lane's keys
   bool has_nan_;
+  int id_;                               // lane i has the i-th best expert's
   float largest_ = 0, inverse_sum_ = 1;  // of a softmax
 };
-
-// Routes one token with this warp, and gives lane i its i-th id. Only one that `stores` needs the weights.
-ITFS_DEVICE int route_token(const Router& router, int token, u8* memory, bool stores) {
-  TokenRouter chooser(router, token, memory + warp_index() * router.warp_bytes);
-  const int id = chooser.choose(stores), index = token * router.topk + lane_index();
-  if (!stores) return id;
-  const float weight = chooser.weigh(id);
-  if (lane_index() < router.topk) router.ids[index] = id, router.weights[index] = weight;
-  return id;
-}
-
-// The bias is a weight of the model, so it is seldom in L2. This may be called before the previous kernel
-// ends.
-ITFS_DEVICE void prefetch_bias(const Router& router) {
-  const int byte = thread_index() * kLineBytes;
-  if (router.bias.data && byte < router.experts * (router.bias.dtype == kFp32 ? 4 : 2))
-    prefetch_line(static_cast<const u8*>(router.bias.data) + byte);
-}
-
-// For a layer's first kernel, in which every block needs the ids at once and so finds them itself. It gets
-// them in `ids`, [tokens, slots]. One block also stores the routing for the later kernels. Those read it
-// before they wait for this one to end, so the whole block calls this before it lets them start.
-ITFS_DEVICE void route_in_block(const Router& router, u8* memory, short* ids, int slots, bool stores) {
-  const int token = warp_index();
-  if (token < router.tokens) {
-    const int id = route_token(router, token, memory, stores);
-    if (lane_index() < router.topk) ids[token * slots + lane_index()] = id;
-    if (stores) publish_to_device();
-  }
-}
 
 // The router's own kernel.
 ITFS_DEVICE void route(const Router& router) {
   ITFS_DYNAMIC_SHARED(Vec16, memory);
-  prefetch_bias(router);
+  const int warp = warp_index(), token = block_x() * router.warps + warp;
+  TokenRouter own(router, token, reinterpret_cast<u8*>(memory) + warp * router.warp_bytes);
+  own.begin();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int token = block_x() * router.warps + warp_index();
-  if (warp_index() < router.warps && token < router.tokens)
-    route_token(router, token, reinterpret_cast<u8*>(memory), true);
+  if (warp < router.warps && token < router.tokens) own.choose(true), own.store();
 }
 
 }  // namespace itfs

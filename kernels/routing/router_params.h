@@ -6,12 +6,12 @@ namespace itfs {
 
 // The first kernel of a layer routes up to this many tokens itself, a warp each.
 constexpr int kFusedRouterTokens = 8;
-// The shared memory that it has for that: in the bulk mainloop, and elsewhere.
-constexpr int kBulkRouterBytes = 48 << 10, kFusedRouterBytes = 16 << 10;
+// The shared memory that stream and `prepare` have for that.
+constexpr int kFusedRouterBytes = 16 << 10;
 // The router's own kernel has up to this many warps in a block, as many as fit in this much shared memory.
 constexpr int kRouterWarps = 4, kRouterBytes = 64 << 10;
-constexpr int kRouterStep = 4;    // keys that a lane makes or reads at a time
-constexpr int kRankedAtOnce = 8;  // entries of the list
+constexpr int kRouterStep = 8;     // keys that a lane makes or reads at a time
+constexpr int kRankedAtOnce = 16;  // entries of the list
 
 struct Router {
   Array logits;  // null if the routing is given
@@ -25,10 +25,11 @@ struct Router {
   bool normalizes;
   float scale;
   int groups, group_size, top_groups, group_top;
-  // A team of 1 << team_shift lanes has team_experts experts, `run` for each lane. A team has one group, or
-  // else one team has all the experts.
+  // A team of 1 << team_shift lanes has team_experts experts, lane_experts for each lane. A team has one
+  // group, or else one team has all the experts.
   bool teams_are_groups;
-  int team_shift, team_experts, run;
+  int team_shift, team_experts, lane_experts;
+  int run;                      // of a lane's keys: lane_experts, rounded up to whole steps
   int warp_bytes, list_offset;  // a warp's shared memory has its keys, and then its list
   int warps;                    // that route, in a block of the router's own kernel
 };

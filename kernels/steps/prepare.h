@@ -134,21 +134,24 @@ ITFS_DEVICE void widen_row(const PrepareParams& p, int row) {
   }
 }
 
-// So few tokens have one block that sorts. It stores the routing, and reads it back.
-ITFS_DEVICE void route_first(const Router& router) {
+ITFS_DEVICE void prepare(const PrepareParams& p) {
   static_assert(sizeof(SortPairsShared) >= kFusedRouterBytes &&
                 kFusedRouterTokens * kMaxTopk <= kPrepareThreads);
-  const int token = warp_index();
-  if (token < router.tokens) route_token(router, token, reinterpret_cast<u8*>(&sort_pairs_shared()), true);
-  sync_block();
-}
-
-ITFS_DEVICE void prepare(const PrepareParams& p) {
-  prefetch_bias(p.router);
+  // So few tokens have one block that sorts. It stores the routing, and reads it back.
+  const bool routes = p.router.logits.data && block_x() == 0;
+  if (routes) {
+    const int token = warp_index();
+    TokenRouter router(p.router, token,
+                       reinterpret_cast<u8*>(&sort_pairs_shared()) + token * p.router.warp_bytes);
+    router.begin();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (token < p.router.tokens) router.choose(true), router.store();
+    sync_block();
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (block_x() < p.route_blocks) {
-    if (p.router.logits.data) route_first(p.router);
     sort_pairs(p, ceil_div(p.routing.tokens * p.routing.topk, p.route_blocks));
   } else if (kWidens && p.one_scale) {
     widen_row(p, block_x());

@@ -49,15 +49,25 @@ template <StreamRole kRole, int kRows, StreamForm kForm> class StreamBlock {
   // later, since everything that it reads is ready by now, except for up's result.
   ITFS_DEVICE void begin() const {
     if (kRole == kGemm) prefetch_weights(block_y());
-    if (routes()) prefetch_bias(p_.router);
+    if (routes()) route_token();
     if (!kIsDown) wait_for_previous_kernel();
-    if (routes()) {
-      static_assert(sizeof shared_.accums >= kFusedRouterBytes);
-      route_in_block(p_.router, reinterpret_cast<u8*>(shared_.accums), chosen_ids(), 0,
-                     block_x() == 0 && block_y() == 0);
-      sync_block();
-    }
     let_next_kernel_start();
+  }
+
+  // Every block finds the ids itself. One also stores the routing, and does so before down may start, since
+  // down reads it without waiting for up.
+  ITFS_DEVICE void route_token() const {
+    static_assert(sizeof shared_.accums >= kFusedRouterBytes);
+    if (warp_ == 0) {
+      const bool stores = block_x() == 0 && block_y() == 0;
+      TokenRouter router(p_.router, 0, reinterpret_cast<u8*>(shared_.accums));
+      router.begin();
+      wait_for_previous_kernel();
+      router.choose(stores);
+      chosen_ids()[lane_index()] = router.id();
+      if (stores) router.store(), publish_to_device();
+    }
+    sync_block();
   }
 
   ITFS_DEVICE bool routes() const { return kRole == kUp && kAlone && p_.router.logits.data; }

@@ -15,6 +15,7 @@ constexpr int kBulkSharedBytes = 226 * 1024;
 struct BulkPlan {
   StreamRole role;
   int rows, split_shift, stages, depth, lead;
+  int prefetched;  // stages of down, by up
   int shared_bytes;
   int blocks = 1;  // on an SM
   bool splits_slots, read_again, fetch_256;
@@ -82,6 +83,12 @@ inline BulkLayout layout_of(const Matmul& mm, const Routing& routing, const Bulk
   take(layout.experts,
        routing.tokens > 1 ? round_up(routing.global_experts, kLanes) * 4 + mm.groups.rows * 2 : 0);
   return layout;
+}
+
+// The shared memory that up's router may use, before the consumers need it.
+inline int router_room(const Layer& layer, const BulkPlan& plan) {
+  const BulkLayout layout = layout_of(layer.up, layer.routing, plan);
+  return layout.row_scales - layout.accums;
 }
 
 // Gives the plan as many stages as fit in `bytes`, and says whether they are enough.
@@ -155,6 +162,7 @@ inline void default_bulk(BulkPlans& plans, const Layer& layer, Load load, int pr
     const Matmul& mm = i ? layer.down : layer.up;
     BulkPlan& plan = plans[i] = {i == 0 ? kUp : routing.tokens == 1 ? kDownByToken : kDown};
     if (!kIsHopper || has_fine_scales(mm) || bits_of(mm.x.dtype) < 16) continue;
+    plan.prefetched = 5;
     plan.depth = 4, plan.lead = 1 << 30;  // a block of down follows each of up at once
     choose_split(plan, mm, routing, load, processors);
     fit_rows(plan, mm, routing);
@@ -179,7 +187,7 @@ inline void share_processors(BulkPlans& plans, const Layer& layer, Load load) {
   constexpr int kUpBytes = 110 * 1024;
   BulkPlan up = plans[0], down = plans[1];
   // Down keeps few stages in flight, so that up ends sooner.
-  up.lead = layer.routing.tokens == 1 ? 4 : 6, down.depth = 2;
+  up.lead = 6, up.depth = 5, down.depth = down.prefetched = 2;
   // Up's segments may shrink to this many rows to make room, since few experts have more.
   constexpr int kLeastRows = 4;
   while (!fit(up, layer.up, layer.routing, kUpBytes)) {
@@ -234,14 +242,29 @@ inline int describe(const BulkPlan& plan, char* text, int size) {
 }
 
 #if ITFS_HOPPER
-inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const Router& router,
-                       const BulkPlan& plan) {
+inline int encode(TensorMap& map, const Extent& weights, const Matmul& mm, const BulkPlan& plan) {
+  return encode(map, weights, kSliceBytes, item_columns(mm, plan.split_shift), 1 + mm.gated, plan.fetch_256);
+}
+
+inline NextMatmul next_matmul(const Matmul& down, const BulkPlans& plans) {
+  const BulkPlan& plan = plans[1];
+  if (plans[0].blocks != plan.blocks || plan.splits_slots) return {};
+  const int columns = item_columns(down, plan.split_shift);
+  return {plan.prefetched, ceil_div(down.n, columns), __builtin_ctz(columns), 1 << plan.split_shift,
+          slices_of(down)};
+}
+
+inline int launch_bulk(Gpu& gpu, const Layer& layer, const BulkPlans& plans, bool is_down) {
+  const Matmul& mm = is_down ? layer.down : layer.up;
+  const Routing& routing = layer.routing;
+  const BulkPlan& plan = plans[is_down];
   static Kernel kernels[] = {{"itfs_stream_bulk_up_1", true},  // then by role
                              {"itfs_stream_bulk_up", true},
                              {"itfs_stream_bulk_down", true},
                              {"itfs_stream_bulk_by_token", true}};
   const int columns = item_columns(mm, plan.split_shift);
   BulkParams p = {{},
+                  {},
                   mm,
                   routing,
                   weight_scales(mm),
@@ -256,19 +279,20 @@ inline int launch_bulk(Gpu& gpu, const Matmul& mm, const Routing& routing, const
                   row_steps(mm),
                   ceil_div(1u << 31, u32(row_steps(mm))),
                   plan.stages,
-                  plan.depth,
+                  lesser(plan.depth, plan.stages),
                   plan.lead,
                   plan.read_again,
                   plan.splits_slots,
-                  router};
-  for (int i = 0; i <= bool(mm.shared.w); ++i)
-    ITFS_TRY(encode(p.maps[i], i ? shared_weights_of(mm) : weights_of(mm), kSliceBytes, columns, 1 + mm.gated,
-                    plan.fetch_256));
+                  is_down ? NextMatmul{} : next_matmul(layer.down, plans),
+                  layer.router};
+  ITFS_TRY(encode(p.maps[0], weights_of(mm), mm, plan));
+  if (mm.shared.w) ITFS_TRY(encode(p.maps[1], shared_weights_of(mm), mm, plan));
+  if (p.next.stages) ITFS_TRY(encode(p.next_map, weights_of(layer.down), layer.down, plans[1]));
   const Shape shape = mapped_shape(gpu.processors() * plan.blocks, kBulkThreads, plan.shared_bytes);
   return gpu.launch(kernels[plan.role == kUp && routing.tokens == 1 ? 0 : plan.role], shape, &p, sizeof p);
 }
 #else
-inline int launch_bulk(Gpu&, const Matmul&, const Routing&, const Router&, const BulkPlan&) {
+inline int launch_bulk(Gpu&, const Layer&, const BulkPlans&, bool) {
   return fail(ITFS_STATUS_BAD_ARGUMENT, "stream's bulk form needs sm_90a");
 }
 #endif

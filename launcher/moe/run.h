@@ -14,7 +14,7 @@ inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   for (int i = 0; i < 2; ++i) {
     Matmul& mm = i ? layer.down : layer.up;
     if (plan.is_bulk) {
-      ITFS_TRY(launch_bulk(gpu, mm, layer.routing, layer.router, plan.bulk[i]));
+      ITFS_TRY(launch_bulk(gpu, layer, plan.bulk, i));
       continue;
     }
     PrepareParams ready = {layer.routing, 0, bool(mm.x.smooth.data)};
@@ -34,7 +34,7 @@ inline int run_streams(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
 inline bool routes_itself(const Plan& plan) {
   const Layer& layer = plan.layer;
   const bool streams = plan.mainloop == ITFS_MAINLOOP_STREAM;
-  const int shared_bytes = streams && plan.is_bulk ? kBulkRouterBytes : kFusedRouterBytes;
+  const int shared_bytes = streams && plan.is_bulk ? router_room(layer, plan.bulk[0]) : kFusedRouterBytes;
   if (!fits_first_kernel(layer.router, shared_bytes) || layer.up.x.smooth.data) return false;
   // Of the steps that sort, only `prepare` has the router's code.
   if (!streams) return plan.mainloop == ITFS_MAINLOOP_STAGED || !(plan.is_weight_only || plan.sorts_input);

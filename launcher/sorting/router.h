@@ -26,7 +26,10 @@ template <class Args> Router router_of(const Args& a, int experts, void* ids, vo
   const int teams = router.teams_are_groups ? router.groups : 1;
   while (teams << (router.team_shift + 1) <= kLanes) ++router.team_shift;
   router.team_experts = experts / teams;
-  router.run = round_up(ceil_div(router.team_experts, 1 << router.team_shift), kRouterStep);
+  router.lane_experts = ceil_div(router.team_experts, 1 << router.team_shift);
+  router.run = round_up(router.lane_experts, kRouterStep);
+  // The other groups need the keys in the order of their experts, with no gaps.
+  if (router.top_groups < router.groups && !router.teams_are_groups) router.lane_experts = router.run;
   router.list_offset = kLanes * router.run * sizeof(u32);
   router.warp_bytes = router.list_offset + round_up(experts + kRankedAtOnce, 2) * sizeof(u64);
   router.warps = lesser(kRouterBytes / router.warp_bytes, kRouterWarps);
