@@ -31,15 +31,18 @@ class CallCache(Generic[Prepared]):
     def __init__(self) -> None:
         self.entries: dict[object, list[tuple[Absent, Twins, Callable, Callable, Prepared]]] = call_cache()
 
-    def find(self, tensors: Sequence[Any], options: object) -> tuple[Any, Prepared | None]:
+    def find(
+        self, tensors: Sequence[Any], options: object, has_shapes: bool = False
+    ) -> tuple[Any, Prepared | None]:
         """A known call, with `distinct(tensors)`; or else the key to add it by, and None.
 
-        The first two of `tensors` are never optional.
+        The first two of `tensors` are never optional. If `options` already tell the weights' shapes, the
+        second's size is left to the guard.
         """
         if _len_torch_dispatch_stack():
             return None, None  # the guard sees every other tracer, but not make_fx
         try:
-            first, second = tensors[0].numel(), tensors[1].numel()
+            first, second = tensors[0].numel(), has_shapes or tensors[1].numel()
             key = (chooser.get(), get_num_threads(), first, second, len(tensors), options)
             variants = self.entries.get(key, ())
         except (AttributeError, TypeError, RuntimeError):

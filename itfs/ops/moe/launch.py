@@ -64,7 +64,7 @@ def launch(
     """
     compiling, prepared = is_dynamo_compiling(), None
     if not compiling:
-        found, prepared = find(tensors, key)
+        found, prepared = find(tensors, key, caller == "MoE")
     if prepared is None or prepared.requires_grad:
         traced = compiling or (prepared is None and tracing.needs_operator(*tensors))
         if traced or (is_grad_enabled() and calls.need_grad(*tensors)):

@@ -169,7 +169,7 @@ class MoE(torch.nn.Module):
             tensors = [x, topk_ids, output, workspace, topk_weight, *state["_buffers"].values()]
             if x_scale is not None:
                 tensors += x_scale, None, None
-            given, prepared = find(tensors, state["_key"])
+            given, prepared = find(tensors, state["_key"], True)
             if prepared is not None and not prepared.requires_grad:
                 try:
                     return run(prepared, tensors, given)
