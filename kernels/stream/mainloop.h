@@ -129,11 +129,11 @@ template <int kRows, StreamForm kForm> class StreamLoop {
           load_streaming<kPieceWords>(
               &words_[tile][r][i * kPieceWords],
               rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
-          if (kFormat.has_groups) load_group_scales(tile, r, i);
         }
       }
       rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
     }
+    if constexpr (kFormat.has_groups) load_group_scales();
 #pragma unroll
     for (int i = 0; kScalesSteps && scales.values.data && i < kBatchSteps * kScales; ++i) {
       const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
@@ -146,30 +146,56 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
   }
 
-  ITFS_DEVICE void load_group_scales(int tile, int r, int piece) {
-    const Array values = scale_array();
-    const u32 column = k_ + (piece * 4 + mma_quarter(lane_index())) * kPieceVecs * 8;
-    if constexpr (kFormat.dtype == kUint4) {
-      const Scales& scales = p_.mm.block_scales;
-      const int index = group_rows_[tile][r] + (column >> scales.column_shift) * scales.column_stride;
-      group_bits_[tile][r][piece] = load_bits(values, index);
-      zero_points_[tile][r][piece] =
-          p_.mm.zero_points ? (is_shared_ ? p_.mm.shared.zero_points : p_.mm.zero_points)[index] : 8;
-    } else if constexpr (kFormat.has_groups) {
-      const u8* bytes = static_cast<const u8*>(values.data) + group_rows_[tile][r] + column / kFormat.groups;
+  // Calls load(tile, r, piece, index) with the index of the first scale of each of the lane's pieces. A piece
+  // past the end of K takes the row's last, so that no load needs a condition.
+  template <class Load> ITFS_DEVICE void for_each_piece(Load load) const {
+    const Scales& scales = p_.mm.block_scales;
 #pragma unroll
-      for (int i = 0; i < kPieceGroups; ++i) group_bits_[tile][r][piece * kPieceGroups + i] = bytes[i];
+    for (int piece = 0; piece < kBatchSteps * kPieces; ++piece) {
+      constexpr int kColumns = kPieceVecs * 8;
+      const u32 column = lesser(k_ + (piece * 4 + mma_quarter(lane_index())) * kColumns, p_.mm.k - kColumns);
+      const u32 group = kFormat.dtype == kUint4 ? (column >> scales.column_shift) * scales.column_stride
+                                                : column / greater(kFormat.groups, 1u);
+#pragma unroll
+      for (int row = 0; row < 2 * kLaneRows; ++row) {
+        const int tile = row / kLaneRows, r = row % kLaneRows;
+        load(tile, r, piece, group_rows_[tile][r] + group);
+      }
     }
   }
 
-  // Eight of a lane's weights, as the tensor core takes them.
-  template <Dtype kOperand> ITFS_DEVICE Vec16 operand_of(int tile, int r, int index) const {
+  ITFS_DEVICE void load_group_scales() {
+    const auto load_from = [&](const auto* values) {
+      for_each_piece([&](int tile, int r, int piece, u32 index) {
+#pragma unroll
+        for (int i = 0; i < kPieceGroups; ++i)
+          group_bits_[tile][r][piece * kPieceGroups + i] = (values + index)[i];
+      });
+    };
+    const Array scales = scale_array();
+    if (kFormat.dtype != kUint4) return load_from(static_cast<const u8*>(scales.data));
+    scales.dtype == kFp32 ? load_from(static_cast<const u32*>(scales.data))
+                          : load_from(static_cast<const u16*>(scales.data));
+    if (!p_.mm.zero_points) return;
+    const u8* zero_points = is_shared_ ? p_.mm.shared.zero_points : p_.mm.zero_points;
+    for_each_piece(
+        [&](int tile, int r, int piece, u32 index) { zero_points_[tile][r][piece] = zero_points[index]; });
+  }
+
+  // Eight of a lane's weights, as the tensor core takes them. They are asked for in their order.
+  template <Dtype kOperand> ITFS_DEVICE Vec16 operand_of(int tile, int r, int index) {
     const u32* words = &words_[tile][r][index * kVecWords];
     if (!kFormat.has_groups) return widen<kFormat.dtype>(words);
     const int group = index * kPieceGroups / kPieceVecs;
-    return dequantize<kOperand>(
-        words, group_scale<kOperand>(p_.mm.block_scales.values.dtype, group_bits_[tile][r][group],
-                                     zero_points_[tile][r][group]));
+    if (index * kPieceGroups % kPieceVecs == 0) {
+      Dtype dtype = p_.mm.block_scales.values.dtype;
+      u32 bits = group_bits_[tile][r][group];
+      // Taking every scale as FP32 spares the branches on its dtype.
+      if (kFormat.dtype == kUint4 && kOperand == kBf16) bits = as_bits(decode(dtype, bits)), dtype = kFp32;
+      group_scales_[tile][r] =
+          group_scale<kOperand>(dtype, bits, p_.mm.zero_points ? zero_points_[tile][r][group] : 8);
+    }
+    return dequantize<kOperand>(words, group_scales_[tile][r]);
   }
 
   ITFS_DEVICE Array scale_array() const {
@@ -233,6 +259,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   u32 words_[2][kLaneRows][kVecs * kVecWords] = {};
   int group_rows_[2][kLaneRows];  // where each row's scales start
   u32 group_bits_[2][kLaneRows][kGroups] = {}, zero_points_[2][kLaneRows][kGroups] = {};
+  GroupScale group_scales_[2][kLaneRows];  // of the group that is being multiplied
   int scale_indices_[2];
   u32 scale_bits_[2 * kBatchSteps * kScales];
 };
