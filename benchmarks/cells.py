@@ -74,8 +74,9 @@ FOUR_BIT_MODES = {
     "int4-g32": ("uint4", 32),
     "int4-g128": ("uint4", 128),
 }
-GROUPED_MODES = FOUR_BIT_MODES | {"mxfp8": ("mxfp8", 32)}
-MODES_WITH_16_BIT_INPUT = ("bf16", "a16", *GROUPED_MODES)
+MXFP4_A8 = "mxfp4-a8"  # allows FP8 activations
+GROUPED_MODES = FOUR_BIT_MODES | {"mxfp8": ("mxfp8", 32), MXFP4_A8: ("mxfp4", 32)}
+MODES_WITH_16_BIT_INPUT = ("bf16", "a16", "mxfp8", *FOUR_BIT_MODES)
 TOKENS = (1, 8, 64, 512, 4096)
 SCALE_BLOCK = 128
 
@@ -99,7 +100,7 @@ class MoeCell:
     @property
     def gate(self) -> Gate:
         """The model's own with its checkpoint's format. The peers of the other modes have only SiLU."""
-        return _GATES.get(self.shape, Gate()) if self.mode in FOUR_BIT_MODES else Gate()
+        return _GATES.get(self.shape, Gate()) if self.mode in (*FOUR_BIT_MODES, MXFP4_A8) else Gate()
 
     @property
     def has_biases(self) -> bool:
@@ -233,6 +234,9 @@ SUITES = {
     "four-bit": Suite("four-bit weights with 16-bit activations", _four_bit_cells(), with_peers=True),
     "four-bit-held-out": Suite(
         "other four-bit layers, odd token counts, skewed routing", _held_out_four_bit_cells(), with_peers=True
+    ),
+    "mxfp4-a8": Suite(
+        "MXFP4 with FP8 activations", moe_cells(["gpt-oss-120b", "gpt-oss-20b"], [MXFP4_A8]), with_peers=True
     ),
     "a16": Suite("FP8 weights with 16-bit activations", moe_cells(["qwen3-30b"], ["a16"]), with_peers=True),
     "mxfp8": Suite("MXFP8 against FP8 by channel with a16", moe_cells(_TWO_SHAPES, ("a16", "mxfp8"))),

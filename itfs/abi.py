@@ -232,7 +232,7 @@ MOE = Struct(
         _i32("inter"),
         _i32("gated"),
         _i32("activation"),
-        _i32("a16"),
+        _i32("a16", "0 lets the activations be rounded to 8 bits, with MXFP4 too"),
         _i32("batch_invariant"),
         _i32("fc1_block_rows", "rows that share a scale: 1, 32, 64 or 128; 0: all"),
         _i32("fc1_block_columns", "32, 64 or 128, or NVFP4's 16; 0: all"),

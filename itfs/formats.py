@@ -30,6 +30,7 @@ class Format:
     zero_points: bool = False
     global_scale: bool = False  # one more factor for a whole matrix
     named: bool = False  # a caller must name it, since its dtype doesn't tell
+    fp8_on_request: bool = False  # it keeps 16-bit activations unless a16 is False
 
     @property
     def has_scales(self) -> bool:
@@ -85,7 +86,7 @@ FORMATS = {
         Format("fp8fnuz", Dtype.FP8FNUZ, 8, ("float8_e4m3fnuz",), 240, Dtype.FP8FNUZ, *_SCALES),
         Format("int8", Dtype.INT8, 8, ("int8",), 127, Dtype.INT8, *_SCALES),
         Format("int4", Dtype.INT4, 4, _WORDS, 7, Dtype.FP8, *_SCALES),
-        Format("mxfp4", Dtype.MXFP4, 4, _FP4, 6, Dtype.NONE, *_MX_SCALES, named=True),
+        Format("mxfp4", Dtype.MXFP4, 4, _FP4, 6, Dtype.NONE, *_MX_SCALES, named=True, fp8_on_request=True),
         Format("nvfp4", Dtype.NVFP4, 4, _FP4, 6, Dtype.NONE, *_NV_SCALES, global_scale=True, named=True),
         Format("mxfp8", Dtype.MXFP8, 8, ("float8_e4m3fn",), 448, Dtype.NONE, *_MX_SCALES, named=True),
         Format("uint4", Dtype.UINT4, 4, _WORDS, 7, Dtype.NONE, *_UINT4_SCALES, zero_points=True, named=True),

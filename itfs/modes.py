@@ -11,6 +11,7 @@ class Mode:
     scales: str | tuple[int, int] = "channel"  # "tensor", "channel", a block's shape or a group (1, G)
     smooth: bool = False
     a16: bool = False
+    a8: bool = False  # a16=False, for a format that otherwise keeps 16 bits
     fixed_scale: bool = False  # per_tensor_quant_scale
     input: str | None = None  # the format of hidden_states that is already 8-bit
     zero_point: bool = False
@@ -53,6 +54,7 @@ MODES = {
     "int4_block": Mode("int4", (128, 128)),
     "int4_a16": Mode("int4", a16=True),
     "mxfp4": Mode("mxfp4", (1, 32)),
+    "mxfp4_a8": Mode("mxfp4", (1, 32), a8=True),
     "nvfp4": Mode("nvfp4", (1, 16), split=True),
     "mxfp8": Mode("mxfp8", (1, 32)),
     "uint4": Mode("uint4", (1, 32)),

@@ -68,6 +68,19 @@ ITFS_KERNEL(itfs_tile_layer, TileLayerParams, kTileThreads, 1) { tile_layer(p); 
 #endif
 
 #if ITFS_HAS_WEIGHT_ONLY
-ITFS_KERNEL(itfs_prepare_weight_only, weight_only::InputParams, kPrepareThreads, 2) { prepare_input(p); }
-ITFS_KERNEL(itfs_tile_weight_only, weight_only::Params, weight_only::kThreads, 1) { run_layer(p); }
+ITFS_KERNEL(itfs_prepare_weight_only, weight_only::InputParams, kPrepareThreads, 2) {
+  weight_only::prepare_input<false>(p);
+}
+ITFS_KERNEL(itfs_tile_weight_only, weight_only::Params, weight_only::kThreads, 1) {
+  weight_only::run_layer<false>(p);
+}
+#endif
+
+#if ITFS_HAS_WEIGHT_ONLY_FP8
+ITFS_KERNEL(itfs_prepare_weight_only_fp8, weight_only::InputParams, kPrepareThreads, 1) {
+  weight_only::prepare_input<true>(p);
+}
+ITFS_KERNEL(itfs_tile_weight_only_fp8, weight_only::Params, weight_only::kThreads, 1) {
+  weight_only::run_layer<true>(p);
+}
 #endif

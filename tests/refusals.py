@@ -35,7 +35,10 @@ class Rule(NamedTuple):
 
 
 def _is_weight_only(call: Call) -> bool:
-    return call.op == "moe" and FORMATS[call.weights].has_scales and bool(call.a16)
+    if call.op != "moe":
+        return False
+    row = FORMATS[call.weights]
+    return bool(row.groups or (row.has_scales and call.a16))
 
 
 def _has_blocks(call: Call) -> bool:

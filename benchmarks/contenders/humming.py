@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cells import FOUR_BIT_MODES, MODES_WITH_16_BIT_INPUT, SCALE_BLOCK, Gate, MoeCell
+from benchmarks.cells import FOUR_BIT_MODES, MODES_WITH_16_BIT_INPUT, MXFP4_A8, SCALE_BLOCK, Gate, MoeCell
 from benchmarks.contenders import vllm_parts
 from benchmarks.contenders.base import Contender, Run, copies_of
 from benchmarks.data.cases import MoeCase
@@ -152,7 +152,7 @@ def _may_gain_by_sorting(cell: MoeCell) -> bool:
     return cell.rows_of_an_expert >= 128 if cell.mode.startswith("fp8") else cell.tokens >= 512
 
 
-_MODES, _NEEDS = (*FOUR_BIT_MODES, "a16", "fp8-channel", "fp8-block"), ("vllm", "humming")
+_MODES, _NEEDS = (*FOUR_BIT_MODES, MXFP4_A8, "a16", "fp8-channel", "fp8-block"), ("vllm", "humming")
 MOE = (
     Contender("humming", _indexed, _MODES, _NEEDS),
     Contender("humming-grouped", _grouped, _MODES, _NEEDS, takes=_may_gain_by_sorting),

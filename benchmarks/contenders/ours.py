@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import itfs
-from benchmarks.cells import GROUPED_MODES, BlockCell
+from benchmarks.cells import GROUPED_MODES, MXFP4_A8, BlockCell
 from benchmarks.contenders.base import Contender, Run
 from benchmarks.data.cases import BlockCase, GemmCase, MoeCase, column_major
 from benchmarks.data.operands import Operand
@@ -32,7 +32,8 @@ def moe_arguments(case: MoeCase, copy: int) -> tuple[tuple[Any, ...], dict[str, 
         limit=gate.limit, alpha=gate.alpha, up_offset=gate.up_offset, soft_caps=gate.soft_caps
     )
     arguments = case.x, stack(w1, weights.w1, gate.interleaved), stack(w2, weights.w2, False), *routing
-    return arguments, {"activation": activation, "w1_bias": weights.w1.bias, "w2_bias": weights.w2.bias}
+    biases = {"w1_bias": weights.w1.bias, "w2_bias": weights.w2.bias}
+    return arguments, {"activation": activation, "a16": case.cell.mode != MXFP4_A8, **biases}
 
 
 def moe(case: MoeCase, **options: Any) -> Run:

@@ -75,8 +75,8 @@ def moe_case(
             case[f"w{layer}_bias"] = draw.normal(experts, shape[1]) / 4
     if fits_plain_tensors(mode, interleaved):
         case = plain(case)
-    if mode.a16:
-        case["a16"] = True
+    if mode.a16 or mode.a8:
+        case["a16"] = mode.a16
     if mode.fixed_scale:
         step = 2.0**-4 if row.narrow_input == Dtype.INT8 else 2.0**-5  # room for 7 standard deviations
         case["per_tensor_quant_scale"] = torch.tensor([step], device=device)

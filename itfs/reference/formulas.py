@@ -234,8 +234,10 @@ def _eight_bit_dtype(case: Case) -> torch.dtype:
 
 def _activation_dtype(case: Case) -> torch.dtype | None:
     """The 8-bit type that a kernel may give the activations, if there is one."""
-    narrow_input = stack_of(case, 1)[0].format.narrow_input
-    return None if case.get("a16") or not narrow_input else _eight_bit_dtype(case)
+    row = stack_of(case, 1)[0].format
+    if row.fp8_on_request:
+        return None if case.get("a16") in (None, True) else torch.float8_e4m3fn
+    return None if case.get("a16") or not row.narrow_input else _eight_bit_dtype(case)
 
 
 def _rounded(case: Case, values: Tensor) -> Tensor:

@@ -18,13 +18,25 @@ ITFS_DEVICE bool is_elected() {
 
 // As pick_bytes(), but a nibble of 8 or more fills its byte with the sign of the byte that it picks.
 ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
 }
 
-// The minimum of each half of the words, as unsigned 16-bit values.
+// word >> 16, by the multiplier and not the pipe for logic.
+ITFS_DEVICE u32 high_half(u32 word) {
+  asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));
+  return word;
+}
+
+// The minimum or maximum of each half of the words, as unsigned 16-bit values.
 ITFS_DEVICE u32 lesser_halves(u32 a, u32 b) {
   asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+ITFS_DEVICE u32 greater_halves(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 
@@ -48,6 +60,10 @@ template <class T> ITFS_DEVICE T* opaque(T* pointer) {
 ITFS_DEVICE u32 opaque(u32 address) {
   asm volatile("" : "+r"(address));
   return address;
+}
+
+ITFS_DEVICE const u8* opaque_shared(const u8* pointer) {
+  return static_cast<const u8*>(__cvta_shared_to_generic(opaque(shared_address(pointer))));
 }
 
 // ---- Clusters
@@ -269,6 +285,14 @@ ITFS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barr
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+ITFS_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 

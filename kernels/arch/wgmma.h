@@ -100,18 +100,24 @@ ITFS_DEVICE void wgmma(Accum (&accums)[kWidth / 2], u64 x, u64 w, bool add) {
 #define ITFS_SUMS_128 ITFS_SUMS_112, ITFS_FOUR("+f", 56), ITFS_FOUR("+f", 60)
 #define ITFS_SUMS_144 ITFS_SUMS_128, ITFS_FOUR("+f", 64), ITFS_FOUR("+f", 68)
 
-#define ITFS_WGMMA_FROM(width, type, operands, add_operand)                                                 \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " add_operand ", 0; wgmma.mma_async.sync.aligned.m64n" #width \
-               "k16.f32." type "." type " {" ITFS_LIST_##width "}, " operands ", p, 1, 1, 0;}"              \
-               : ITFS_SUMS_##width                                                                          \
+#define ITFS_WGMMA_FROM(width, types, options, operands, add_operand)                       \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " add_operand                                 \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #width types " {" ITFS_LIST_##width \
+               "}, " operands ", p, 1, 1" options ";}"                                      \
+               : ITFS_SUMS_##width                                                          \
                : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "l"(columns), "r"(int(add)))
 
-#define ITFS_WGMMA_FROM_OF_WIDTH(width, ...)                                                     \
-  if constexpr (kWidth == width && kDtype == kBf16) ITFS_WGMMA_FROM(width, "bf16", __VA_ARGS__); \
-  if constexpr (kWidth == width && kDtype == kFp16) ITFS_WGMMA_FROM(width, "f16", __VA_ARGS__)
+#define ITFS_WGMMA_FROM_OF_WIDTH(width, ...)                         \
+  if constexpr (kWidth == width && kDtype == kBf16)                  \
+    ITFS_WGMMA_FROM(width, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
+  if constexpr (kWidth == width && kDtype == kFp16)                  \
+    ITFS_WGMMA_FROM(width, "k16.f32.f16.f16", ", 0", __VA_ARGS__);   \
+  if constexpr (kWidth == width && kDtype == kFp8)                   \
+  ITFS_WGMMA_FROM(width, "k32.f32.e5m2.e4m3", "", __VA_ARGS__)
 
 // Uses the first kWidth / 2 accumulators. A lane's word i is of row lane / 4 + 8 * (i % 2) of its warp's 16,
-// and holds the two elements from 8 * (i / 2) + 2 * (lane % 4). It must not change until the wait.
+// and holds the bytes of K from 16 * (i / 2) + 4 * (lane % 4). It must not change until the wait. Beside FP8
+// columns, the rows are e5m2.
 template <Dtype kDtype, int kWidth>
 ITFS_DEVICE void wgmma_from_registers(float* accums, const u32* rows, u64 columns, bool add) {
   static_assert(kWidth % 16 == 0 && kWidth <= 144);

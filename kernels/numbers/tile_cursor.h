@@ -19,6 +19,12 @@ class TileCursor {
     return kIsGemm && group_limit_ != kNoLimit ? index : index + step;
   }
 
+  // Leaves out every group but those with over `above` and up to `most` rows. Called before the first seek().
+  ITFS_DEVICE void take_only(int above, int most) { above_ = above, most_ = most; }
+
+  // After seek() has returned false, how many tiles there were.
+  ITFS_DEVICE int tiles_passed() const { return read_lane(end_, kLanes - 1); }
+
   // False when `index` is past the last tile.
   ITFS_DEVICE bool seek(int index, Tile& tile) {
     while (index >= read_lane(end_, kLanes - 1)) {
@@ -80,6 +86,7 @@ class TileCursor {
         rows_ = layout() == kMasked ? select(group) : groups_.rows;
       }
     }
+    if ((above_ && rows_ <= above_) || rows_ > most_) rows_ = 0;
     row_tiles_ = ceil_div(u32(rows_), u32(block_rows_ * tile_blocks_));
     end_ = read_lane(end_, kLanes - 1) + sum_up_to_lane(row_tiles_ * column_tiles_);
   }
@@ -100,6 +107,7 @@ class TileCursor {
 
   const Groups& groups_;
   const int block_rows_, tile_blocks_, column_tiles_;
+  int above_ = 0, most_ = kNoLimit;
   int first_group_ = -kLanes;
   int group_limit_ =
       kNoLimit;  // groups from this one on have already been returned for the current contiguous tile

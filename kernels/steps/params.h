@@ -8,9 +8,11 @@ namespace itfs {
 constexpr int kPrepareThreads = 512;
 constexpr int kPrepareColumns = 1024;  // of one row, for each warp
 
+constexpr int kMostParts = 6;  // of the experts, whose rows are counted apart
+
 struct TileCounters {
   int claimed[2];  // up, down
-  u64 rows_done[2];
+  u64 rows_done[kMostParts];
 };
 
 // Down starts on the groups before `early_groups` while other blocks finish up. Each of up's consumer warps

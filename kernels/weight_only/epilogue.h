@@ -24,7 +24,7 @@ class PendingValue {
 
 // Serves one run. A lane's accumulator 4j + 2s + t of block b is of its held row 2b + s, and of row
 // 8j + 2 * (lane % 4) + t of x.
-template <int kMostRows> class Epilogue {
+template <int kMostRows, bool kIsFp8> class Epilogue {
   using Accums = AccumsFor<kMostRows>;
 
  public:
@@ -33,28 +33,43 @@ template <int kMostRows> class Epilogue {
       : mm_(mm),
         run_(run),
         share_column_(warp / 4 * (kOwnRows >> mm.gated)),
-        first_held_(opaque(held_row(run.projection, mm.gated, warp % 4, lane_index() / 4, 0))),
+        first_held_(opaque(held_row(run.projection, mm.gated, kIsFp8, warp % 4, lane_index() / 4, 0))),
         out_(opaque(mm.out + run.tile.batch * mm.out_group_stride +
                     (run.tile.first_row + first_row()) * mm.out_stride)) {
-    if (kFormat.global_scale) start_load(mm.channel_scales, kFp32, scale_);
+    if (kFormat.global_scale) start_load(mm.channel_scales, {group().global_scales(), kFp32}, scale_);
   }
 
   // `column` is the tile's first.
   ITFS_DEVICE void start_tile(int column) {
     column_ = column + share_column_;
-    if (!kFormat.has_groups) start_load(mm_.channel_scales, mm_.channel_scales.values.dtype, scale_);
-    start_load(mm_.bias, mm_.bias.values.dtype, bias_);
+    if (!kFormat.has_groups) start_load(mm_.channel_scales, group().scales(mm_.channel_scales), scale_);
+    start_load(mm_.bias, mm_.bias.values, bias_);
   }
 
-  // `factor` multiplies every accumulator.
-  ITFS_DEVICE void finish(const Slot& slot, float factor, const Accums& accums) {
+  ITFS_DEVICE bool has_columns() const { return column_ + own_row(0) < mm_.n; }
+
+  // Whether finish_plain() will do, once find_terms() has been called. The tiles of a short down are over so
+  // soon that finding those again would show.
+  ITFS_DEVICE bool is_plain() const {
+    return kMostRows == kNarrowRows && kFormat.has_groups && run_.projection == kDownProjection &&
+           !mm_.bias.values.data && mm_.out_dtype == kBf16;
+  }
+  ITFS_DEVICE void finish_plain(const Slot& slot, const Accums& accums) const {
+    finish_down<kBf16>(slot, accums);
+  }
+
+  // `factors` multiply the accumulators: there is one for all, or with FP8 one for each held row.
+  ITFS_DEVICE void find_terms(const float* factors) {
 #pragma unroll
-    for (int held = 0; held < kHeldRows; ++held) scales_[held] = factor, biases_[held] = 0;
+    for (int held = 0; held < kHeldRows; ++held) scales_[held] = factors[kIsFp8 * held], biases_[held] = 0;
     const Array &scales = mm_.channel_scales.values, &biases = mm_.bias.values;
     if ((kFormat.global_scale || !kFormat.has_groups) && scales.data)
-      share_in_quad(factor * decode_scale(kFormat.global_scale ? kFp32 : scales.dtype, scale_.bits()),
+      share_in_quad(factors[0] * decode_scale(kFormat.global_scale ? kFp32 : scales.dtype, scale_.bits()),
                     scales_);
     if (biases.data) share_in_quad(decode(biases.dtype, bias_.bits()), biases_);
+  }
+
+  ITFS_DEVICE void finish(const Slot& slot, const Accums& accums) const {
     if (run_.projection == kUpProjection) {
       finish_up(slot, accums);
     } else if (mm_.out_dtype == kBf16) {
@@ -69,15 +84,17 @@ template <int kMostRows> class Epilogue {
 
   static ITFS_DEVICE int first_row() { return lane_index() % 4 * 2; }
 
+  ITFS_DEVICE GroupArrays group() const { return {mm_, run_.tile.group}; }
+
   ITFS_DEVICE int own_row(int held) const {
-    return first_held_ ^ held_row(run_.projection, mm_.gated, 0, 0, held);
+    return first_held_ ^ held_row(run_.projection, mm_.gated, kIsFp8, 0, 0, held);
   }
 
   // Each lane of a quad loads that of one held row.
-  ITFS_DEVICE void start_load(const Scales& of, Dtype dtype, PendingValue& value) const {
+  ITFS_DEVICE void start_load(const Scales& of, const Array& array, PendingValue& value) const {
     if (!of.values.data) return;
     const WeightRow row = weight_row(mm_, column_, own_row(lane_index() % 4));
-    value.load({of.values.data, dtype}, weight_scale_index(of, run_.tile.group, row.column, row.is_up));
+    value.load(array, weight_scale_index(of, group().index, row.column, row.is_up));
   }
 
   static ITFS_DEVICE void share_in_quad(float own, float (&all)[kHeldRows]) {
@@ -96,8 +113,10 @@ template <int kMostRows> class Epilogue {
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
         const float weight = slot.row_weights[first_row() + 8 * j + t];
+        const float row_scale = kIsFp8 ? slot.row_scales[first_row() + 8 * j + t] : 1;
         const auto value = [&](int held) {
-          return (accums[held / 2][4 * j + held % 2 * 2 + t] * scales_[held] + biases_[held]) * weight;
+          return (accums[held / 2][4 * j + held % 2 * 2 + t] * row_scale * scales_[held] + biases_[held]) *
+                 weight;
         };
         const u32 low = pack_intermediate(kDtype, value(0), value(1)),
                   high = pack_intermediate(kDtype, value(2), value(3));
@@ -118,7 +137,7 @@ template <int kMostRows> class Epilogue {
     for (int i = 0; i < 2 * kPassValues; ++i) {
       const int block = i % 2, at = i / 2, held = 2 * block + at / 2 % 2;
       pin(values[block][at] =
-              accums[block][kPass * kPassValues + at] * weights[at / 4 * 8 + at % 2] * scales_[held] +
+              accums[block][kPass * kPassValues + at] * weights[at / 4 * 2 + at % 2] * scales_[held] +
               biases_[held]);
     }
   }
@@ -127,7 +146,13 @@ template <int kMostRows> class Epilogue {
 #pragma unroll 1
     for (int row = 0; row < run_.tile.rows; row += kPassRows) {
       float values[2][kPassValues];
-      take_pass(row / kPassRows, slot.row_weights + row + first_row(), accums, values);
+      float weights[kPassRows / 4];
+#pragma unroll
+      for (int i = 0; i < kPassRows / 4; ++i) {
+        const int at = row + first_row() + i / 2 * 8 + i % 2;
+        weights[i] = slot.row_weights[at] * (kIsFp8 ? slot.row_scales[at] : 1);
+      }
+      take_pass(row / kPassRows, weights, accums, values);
 #pragma unroll 1
       for (int block = 0;; ++block) {
         gate<kPassValues>(mm_, values[0], [&](int i) { return mm_.gated ? values[1][i] : 1; });
@@ -151,7 +176,8 @@ template <int kMostRows> class Epilogue {
     }
     const u32 order = columns[0] < columns[1] ? 0x3210 : 0x1032, stride = mm_.out_stride;
     const int rows = run_.tile.rows - row - first_row();
-    u8* const out = opaque(out_ + u64(row) * stride + 4 * fragment_word(columns[0]));
+    u8* const out =
+        opaque(out_ + u64(row) * stride + 4 * (kIsFp8 ? columns[0] / 2 : fragment_word(columns[0])));
     u32 words[kPassValues / 2];
     const auto pack = [&](Dtype dtype) {
 #pragma unroll

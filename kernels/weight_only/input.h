@@ -1,7 +1,7 @@
-// The step before the weight-only kernel. It routes, and puts x in fragment order.
+// The step before the weight-only kernel. It routes, and puts x in fragment order or rounds it to FP8.
 #pragma once
 #include "steps/prepare_batched.h"
-#include "weight_only/fragments.h"
+#include "weight_only/fp8/quantize.h"
 
 namespace itfs::weight_only {
 
@@ -56,28 +56,48 @@ ITFS_DEVICE void copy_to_slots(const InputParams& p, Stretch& stretch, int token
   }
 }
 
+ITFS_DEVICE void quantize_to_slots(const InputParams& p, int token) {
+  const Routing& routing = p.routing;
+  const int first_pair = token * routing.topk, copies = p.x.smooth.data ? 1 : routing.topk;
+#pragma unroll 1
+  for (int pair = first_pair; pair < first_pair + routing.topk; pair += copies) {
+    const int expert = p.x.smooth.data ? local_expert(routing, expert_of_pair(routing, pair)) : 0;
+    if (expert >= 0)
+      quantize_row(p, 0, token, expert,
+                   {lane_index() < copies ? p.row_of_pair[pair + lane_index()] : -1, copies});
+  }
+}
+
 // To sort x, every block routes a share of the tokens, and so knows where they go. Otherwise the first blocks
 // route while the others rewrite. In the batched form, a block's y index is the expert.
-ITFS_DEVICE void prepare_input(const InputParams& p) {
+template <bool kIsFp8> ITFS_DEVICE void prepare_input(const InputParams& p) {
   constexpr int kWarps = kPrepareThreads / kLanes;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const int tokens = p.routing.tokens, share = ceil_div(tokens, p.route_blocks), batch = block_y();
+  const int tokens = p.routing.tokens, share = ceil_div(tokens, greater(p.route_blocks, 1)),
+            batch = block_y();
   if (block_x() < p.route_blocks) {
     if (!p.counts) sort_pairs(p, share * p.routing.topk);
     if (p.counts && batch == 0 && warp_index() == 0) write_offsets(p);
     if (!p.sorts) return;
     sync_block();
   }
-  const u32 stretches = ceil_div(p.k, kPrepareColumns);
+  const u32 stretches = kIsFp8 ? 1 : ceil_div(p.k, kPrepareColumns);
   const u32 first = p.sorts ? block_x() * share * stretches : (block_x() - p.route_blocks) * kWarps;
-  const u32 rows = p.sorts    ? lesser((block_x() + 1) * share, tokens)
-                   : p.counts ? live_rows_of(p, batch)
-                              : tokens;
+  const u32 rows = p.sorts                 ? lesser((block_x() + 1) * share, tokens)
+                   : p.counts              ? live_rows_of(p, batch)
+                   : kIsFp8 && p.live_rows ? *p.live_rows
+                                           : tokens;
   const u32 step = p.sorts ? kWarps : (grid_x() - p.route_blocks) * kWarps;
 #pragma unroll 1
   for (u32 i = first + warp_index(); i < rows * stretches; i += step) {
     const int row = i / stretches;
+    if constexpr (kIsFp8) {
+      // Up stored the last rows of h last, so L2 still has them. Down then starts with the first.
+      p.sorts ? quantize_to_slots(p, row)
+              : quantize_row(p, batch, rows - 1 - row, batch, {int(rows) - 1 - row, 1});
+      continue;
+    }
     Stretch stretch(p, batch, row, i % stretches * kPrepareColumns);
     if (p.sorts) {
       copy_to_slots(p, stretch, row);

@@ -1,5 +1,6 @@
-// Hopper's kernel for quantised weights and 16-bit activations: persistent and warp-specialised, like tile.
-// The operands are swapped. Weights are widened in registers as wgmma's A, and the rows of x are its N.
+// Hopper's kernel for quantised weights that are converted in registers: persistent and warp-specialised,
+// like tile. The operands are swapped. The weights are wgmma's A, and the rows of x, in 16 bits or FP8, are
+// its N.
 #pragma once
 #include "weight_only/consumer.h"
 #include "weight_only/input.h"
@@ -28,10 +29,10 @@ ITFS_DEVICE void make_barriers(Control& control, int warp) {
   publish_barriers();
 }
 
-ITFS_DEVICE void run_layer(const Params& p) {
+template <bool kIsFp8> ITFS_DEVICE void run_layer(const Params& p) {
   constexpr int kProducerRegisters = 56, kConsumerRegisters = (504 - kProducerRegisters) / 2;
   ITFS_DYNAMIC_SHARED(Control, control);
-  const Block block{p, control[0]};
+  const Block block{p, control[0], kIsFp8};
   const int warp = warp_index();
   if (is_elected()) {
     if (warp <= kDownProjection) prefetch_map(p.matmuls[warp].weights);
@@ -49,7 +50,7 @@ ITFS_DEVICE void run_layer(const Params& p) {
     }
   } else {
     grow_registers<kConsumerRegisters>();
-    consume(block, warp - kProducerWarps);
+    consume<kIsFp8>(block, warp - kProducerWarps);
   }
 }
 

@@ -9,18 +9,19 @@ template <class Copy, class Announce>
 ITFS_DEVICE void fill_x_stages(const Block& block, const Run& run, Ring& stages, Copy copy,
                                Announce announce) {
   const MatmulParams& m = block.p.matmuls[run.projection];
-  const int width = width_of(run.tile.rows), steps = steps_of(m.mm), stage_steps = steps_in_x_stage(width);
+  const int width = width_of(run.tile.rows), steps = block.steps_of(m.mm),
+            stage_steps = block.steps_in_x_stage(width);
+  const int end = block.keeps_x(m, width) ? run.first + 1 : run.end;
 #pragma unroll 1
-  for (int column = first_column(m, run.tile); column < end_column(m, run.tile);
-       column += tile_columns(m.mm)) {
+  for (int column = run.first; column < end; column += tile_columns(m.mm)) {
 #pragma unroll 1
     for (int step = 0; step < steps; stages.advance(block.p.x_stages)) {
       Barrier& full = block.control.x_full[stages.index];
-      const int count = lesser(stage_steps, steps - step), end = step + count;
+      const int count = lesser(stage_steps, steps - step), end_step = step + count;
       u32 to = shared_address(block.x_stage(stages.index));
       wait(block.control.x_empty[stages.index], stages.phase ^ 1);
 #pragma unroll 1
-      for (; step < end; ++step, to += width * kRowBytes) copy(step, to, full);
+      for (; step < end_step; ++step, to += width * kRowBytes) copy(step, to, full);
       announce(full, count * width * kRowBytes);
     }
   }
@@ -34,7 +35,8 @@ ITFS_DEVICE void gather_rows(const Block& block, const Run& run, const Ring& slo
   const u32 place = thread / 8 * kRowBytes + (thread % 8 ^ thread / 8) * 16, stride = mm.x.stride;
   const u8* const x = mm.x.data + run.tile.batch * mm.x.group_stride + own_byte;
   const int width = width_of(run.tile.rows),
-            live_steps = ceil_div(u32(greater(2 * mm.k - int(own_byte), 0)), kRowBytes);
+            live_steps = block.is_fp8 ? block.steps_of(mm)
+                                      : ceil_div(u32(greater(2 * mm.k - int(own_byte), 0)), kRowBytes);
   u32 sources[kMaxWidth / kRowsApart];
 #pragma unroll
   for (int i = 0; i < kMaxWidth / kRowsApart; ++i)

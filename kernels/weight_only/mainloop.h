@@ -53,73 +53,80 @@ ITFS_DEVICE void wide_loop(Stages<kHow>& stages, u32& done, AccumsFor<kMaxWidth>
 template <int kRows, Widening kHow>
 ITFS_DEVICE void narrow_loop(Stages<kHow>& stages, AccumsFor<kNarrowRows>& accums) {
   constexpr int kWidth = width_of(kRows), kSteps = steps_in_x_stage(kWidth), kEights = kRows / 8;
-  const u32 lane = lane_index(), steps = stages.steps();
+  const u32 lane = lane_index();
   const u32 first_x =
       shared_address(stages.first_x_stage()) + lane % 8 * kRowBytes + (lane % 8 ^ lane / 8) * 16;
+  u32 x[2][kEights][4];
+  const auto read_x = [&](int stage, u32 step) {
+#pragma unroll
+    for (int j = 0; j < 2 * kEights; ++j) {
+      const u32 half = (first_x ^ j / kEights * (kRowBytes / 2)) + stage * kXStageBytes;
+      load_matrices(half + (step * kWidth + j % kEights * 8) * kRowBytes, x[j / kEights][j % kEights]);
+    }
+  };
+  const auto multiply_step = [&](u32 next) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      stages.widen_half(half);
+      if (half) stages.read_step(next % kSteps);
+#pragma unroll
+      for (int j = 0; j < 4 * kEights; ++j) {
+        const int block = j / kEights % 2, sixteen = j / kEights / 2;
+        const u32 *const w = stages.fragment(half, block, sixteen), *const rows =
+                                                                        x[half][j % kEights] + 2 * sixteen;
+        mma<kOperandOf<kHow>>(reinterpret_cast<float (&)[4]>(accums[block][j % kEights * 4]),
+                              {{w[0], w[2]}, {w[1], w[3]}}, rows[0], rows[1]);
+      }
+    }
+  };
   u32 done = 0;
+  stages.wait_for_x();
+  int stage = stages.take_x();
 #pragma unroll 1
-  do {
-    const int stage = stages.take_x();
+  for (; done + kSteps < stages.steps(); done += kSteps) {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
-      if (i > 0 && done + i == steps) break;
-      u32 x[2][kEights][4];
-#pragma unroll
-      for (int j = 0; j < 2 * kEights; ++j) {
-        const u32 half = (first_x + stage * kXStageBytes) ^ j / kEights * (kRowBytes / 2);
-        load_matrices(half + (i * kWidth + j % kEights * 8) * kRowBytes, x[j / kEights][j % kEights]);
+      read_x(stage, i);
+      // The next stages are opened a step early, so that its arithmetic hides the making of their table.
+      if (i == kSteps - 1) {
+        stages.close_weights(), stages.release_x(stage);
+        stages.wait_for_x();
+        stage = stages.take_x();
+        stages.open_weights(done + kSteps);
       }
-      const auto multiply_half = [&](int half) {
-#pragma unroll
-        for (int j = 0; j < 4 * kEights; ++j) {
-          const int block = j / kEights % 2, sixteen = j / kEights / 2;
-          const u32 *const w = stages.fragment(half, block, sixteen), *const rows =
-                                                                          x[half][j % kEights] + 2 * sixteen;
-          mma<kOperandOf<kHow>>(reinterpret_cast<float (&)[4]>(accums[block][j % kEights * 4]),
-                                {{w[0], w[2]}, {w[1], w[3]}}, rows[0], rows[1]);
-        }
-      };
-      stages.widen_half(1);
-      multiply_half(0);
-      stages.template read_step_after<kSteps>(done, i);
-      multiply_half(1);
-      stages.widen_half(0);
+      multiply_step(i + 1);
     }
-    stages.release_x(stage);
-    if (done + kSteps < steps) stages.wait_for_x();
-  } while ((done += kSteps) < steps);
-}
-
-// Runs the loop for `rows`, which is one of kLeast to kMost.
-template <int kLeast, int kMost, Widening kHow, class Accums>
-ITFS_DEVICE void run_loop(Stages<kHow>& stages, int rows, Accums& accums) {
-  constexpr int kUnit = kMost <= kNarrowRows ? 8 : kWidthUnit, kMiddle = (kLeast + kMost) / 2 / kUnit * kUnit;
-  if constexpr (kLeast < kMost) {
-    rows <= kMiddle ? run_loop<kLeast, kMiddle>(stages, rows, accums)
-                    : run_loop<kMiddle + kUnit, kMost>(stages, rows, accums);
-  } else if constexpr (kMost <= kNarrowRows) {
-    narrow_loop<kMost>(stages, accums);
-  } else {
-    // Unrolled steps need fewer instructions, which gains some 5% until the tensor cores set the pace.
-    u32 done = 0;
-    if constexpr (kHow == kUsualWidening && kMost <= 64) wide_loop<kMost, kStageSteps>(stages, done, accums);
-    wide_loop<kMost, 1>(stages, done, accums);
-#pragma unroll
-    for (int i = 0; i < kMost; ++i) pin(accums[i % 2][i / 2]);
   }
+#pragma unroll 1
+  for (u32 step = 0; step < stages.steps() - done; ++step) read_x(stage, step), multiply_step(step + 1);
+  stages.release_x(stage);
 }
 
 template <Widening kHow>
 ITFS_DEVICE void multiply_tile(Stages<kHow>& stages, int rows, AccumsFor<kNarrowRows>& accums) {
 #pragma unroll
   for (int i = 0; i < kNarrowRows; ++i) accums[i % 2][i / 2] = 0;
-  run_loop<kHow == kUsualWidening ? 8 : kNarrowRows, kNarrowRows>(stages, rows, accums);
+  with_width<kHow == kUsualWidening ? 8 : kNarrowRows, kNarrowRows, 8>(
+      rows, [&](auto width)
+                __attribute__((always_inline)) { narrow_loop<decltype(width)::kRows>(stages, accums); });
   stages.close_weights();
 }
 
 template <Widening kHow>
 ITFS_DEVICE void multiply_tile(Stages<kHow>& stages, int rows, AccumsFor<kMaxWidth>& accums) {
-  run_loop<kNarrowRows + kWidthUnit, kMaxWidth>(stages, rows, accums);
+  stages.widen_half(0);
+  stages.wait_for_x();
+  with_width<kNarrowRows + kWidthUnit, kMaxWidth, kWidthUnit>(
+      rows, [&](auto width) __attribute__((always_inline)) {
+        constexpr int kWidth = decltype(width)::kRows;
+        // Unrolled steps need fewer instructions, which gains some 5% until the tensor cores set the pace.
+        u32 done = 0;
+        if constexpr (kHow == kUsualWidening && kWidth <= 64)
+          wide_loop<kWidth, kStageSteps>(stages, done, accums);
+        wide_loop<kWidth, 1>(stages, done, accums);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) pin(accums[i % 2][i / 2]);
+      });
   stages.close_weights();
 }
 

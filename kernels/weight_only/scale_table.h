@@ -2,6 +2,7 @@
 // form that group_scale() gives, so that the loop over K has only to read them from a table.
 #pragma once
 #include "weight_only/fragments.h"
+#include "weight_only/rings.h"
 #include "weight_only/widening.h"
 
 namespace itfs::weight_only {
@@ -11,30 +12,41 @@ template <Widening kHow> class TableOfScales {
   static constexpr bool kHasZeros = kFormat.zero_points && kHow != kCentred;
 
  public:
-  // `warp` counts the consumers' warps.
-  ITFS_DEVICE TableOfScales(const Block& block, const MatmulParams& m, int warp, const Places& places)
+  ITFS_DEVICE TableOfScales(const TileRings& rings, const MatmulParams& m, ScaleTable& table,
+                            const Places& places)
       : m_(m),
-        table_(block.control.tables[kFormat.has_groups ? warp : 0]),
-        scales_place_(places.scales),
-        zeros_place_(places.zero_points) {
+        table_(table),
+        scales_place_(rings.first_place(places.scales)),
+        zeros_place_(rings.first_place(places.zero_points)) {
     sync_warp();
 #pragma unroll
     for (int step = 0; kHasZeros && step < kStageSteps; ++step)
       entry(step, 1) = group_scale<kOperand>(kOperand, 0, 8).zero;
   }
 
-  // From each of the tile's stages in turn.
-  ITFS_DEVICE void fill(const u8* stage) {
+  // From each of the tile's stages in turn. `done` steps come before this one.
+  ITFS_DEVICE void fill(const TileRings& rings, u32 done) {
     if constexpr (kFormat.has_groups) {
-      const u8* const scales = stage + next(scales_place_, m_.scales);
+      const u8* const scales = rings.scales_at(scales_place_);
+      scales_place_ = rings.next_place(scales_place_, m_.scales);
       sync_warp();
       if constexpr (kFormat.zero_points) {
         fill_floats(scales);
-        if (kHasZeros && m_.zero_points.data) fill_zeros(stage + next(zeros_place_, m_.zero_points));
+        if (kHasZeros && m_.zero_points.data) {
+          fill_zeros(rings.scales_at(zeros_place_));
+          zeros_place_ = rings.next_place(zeros_place_, m_.zero_points);
+        }
       } else if constexpr (kFormat.dtype == kNvfp4) {
         fill_e4m3(scales);
       } else {
         fill_e8m0(scales);
+      }
+      // Where K ends in half a step, the next scale is another row's. A NaN would get through the zeros of x.
+      const u32 cut = m_.cut_step - done;
+#pragma unroll
+      for (int plane = 0; plane < kTablePlanes; ++plane) {
+        if (cut < kStageSteps)
+          reinterpret_cast<u8*>(&entry(cut, plane))[3] = 0;  // its sign and most of its exponent
       }
       sync_warp();
     }
@@ -51,21 +63,6 @@ template <Widening kHow> class TableOfScales {
   }
 
  private:
-  // Returns a place, and moves it to the next stage's: within the same window, but with another skew.
-  static ITFS_DEVICE u32 next(u32& place, const Window& window) {
-    const u32 now = place;
-    place = select_bits<15>(now + window.advance, now);
-    return now;
-  }
-
-  // Reads from any address in shared memory.
-  template <int kWords> static ITFS_DEVICE void read_words(const u8* from, u32 (&words)[kWords]) {
-    const u32 skew = shared_address(from) % 4;
-    const u32* const aligned = reinterpret_cast<const u32*>(from - skew);
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = permute(aligned[i], aligned[i + 1], 0x3210 + 0x1111 * skew);
-  }
-
   ITFS_DEVICE u32& entry(int step, int plane) const { return table_.words[step][plane][lane_index()]; }
 
   ITFS_DEVICE void fill_e8m0(const u8* scales) const {

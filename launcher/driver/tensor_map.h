@@ -13,9 +13,14 @@ struct Extent {
   i64 bytes, rows, groups, stride, group_stride, half_stride;
 };
 
+// How many aligned bytes L2 fetches around those that are asked for. The values are the driver's.
+enum class Fetch { kNoMore = 0, k128 = 2, k256 = 3 };
+
+inline Fetch fetch_of(bool is_256) { return is_256 ? Fetch::k256 : Fetch::k128; }
+
 inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_rows, int halves,
-                  bool fetch_256) {
-  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3, kFetch128 = 2, kFetch256 = 3;
+                  Fetch fetch) {
+  constexpr int kBytes = 0, kSwizzle64 = 2, kSwizzle128 = 3;
   // The stride of an axis of length one is never used, but the driver still checks it.
   const u64 stride = tensor.rows > 1 ? tensor.stride : tensor.bytes;
   const u64 sizes[] = {u64(tensor.bytes), u64(tensor.rows), u64(halves), u64(tensor.groups)};
@@ -23,7 +28,7 @@ inline int encode(TensorMap& map, const Extent& tensor, int box_bytes, int box_r
                          tensor.groups > 1 ? u64(tensor.group_stride) : stride};
   const u32 box[] = {u32(box_bytes), u32(box_rows), u32(halves), 1}, steps[] = {1, 1, 1, 1};
   ITFS_CUDA(cuTensorMapEncodeTiled, &map, kBytes, 4, tensor.data, sizes, strides, box, steps, 0,
-            box_bytes == 64 ? kSwizzle64 : kSwizzle128, fetch_256 ? kFetch256 : kFetch128, 0);
+            box_bytes == 64 ? kSwizzle64 : kSwizzle128, int(fetch), 0);
   return 0;
 }
 

@@ -243,7 +243,8 @@ inline int describe(const BulkPlan& plan, char* text, int size) {
 
 #if ITFS_HOPPER
 inline int encode(TensorMap& map, const Extent& weights, const Matmul& mm, const BulkPlan& plan) {
-  return encode(map, weights, kSliceBytes, item_columns(mm, plan.split_shift), 1 + mm.gated, plan.fetch_256);
+  return encode(map, weights, kSliceBytes, item_columns(mm, plan.split_shift), 1 + mm.gated,
+                fetch_of(plan.fetch_256));
 }
 
 inline NextMatmul next_matmul(const Matmul& down, const BulkPlans& plans) {

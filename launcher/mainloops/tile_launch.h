@@ -18,20 +18,20 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
       plan.epilogue == kDirect ? plan.width : weight_box_rows(plan.epilogue, plan.width, plan.pairing);
   const auto encode_weights = [&](Mapped map, const Extent& weights) {
     return encode(p.maps[map], weights, kWeightStepBytes, box_rows >> mm.gated, 1 << mm.gated,
-                  plan.fetch_256);
+                  fetch_of(plan.fetch_256));
   };
   ITFS_TRY(encode_weights(kMapOfW, mm.prepared ? prepared : weights_of(mm)));
   if (mm.shared.w) ITFS_TRY(encode_weights(kMapOfSharedW, shared_weights_of(mm)));
   if (!mm.source_rows) {
     ITFS_TRY(encode(p.maps[kMapOfX],
                     {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
-                    kTileStepBytes, p.x_box_rows, 1, plan.fetch_256));
+                    kTileStepBytes, p.x_box_rows, 1, fetch_of(plan.fetch_256)));
   }
   if (plan.epilogue == kDirect) return 0;
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.maps[kMapOfOut],
                 {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
-                store_bytes(plan.epilogue, plan.width), 16, 1, false);
+                store_bytes(plan.epilogue, plan.width), 16, 1, Fetch::k128);
 }
 
 // Whether TMA can load the scales. The alternative, in which threads copy them in every step, costs about 3%

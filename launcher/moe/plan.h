@@ -4,7 +4,7 @@
 #include "mainloops/staged.h"
 #include "mainloops/stream.h"
 #include "mainloops/tile_plan.h"
-#include "mainloops/weight_only.h"
+#include "mainloops/weight_only_plan.h"
 #include "moe/layer.h"
 #include "moe/shared.h"
 
@@ -85,7 +85,8 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
     ITFS_REQUIRE(!a.counts, "the stream mainloop does not take the batched form");
     ITFS_TRY(plan_streams(plan, load, processors, knobs));
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE && can_tile && plan.is_weight_only) {
-    plan.weight_only = weight_only::plan_layer(layer.up, layer.down, load, processors, knobs);
+    plan.weight_only =
+        weight_only::plan_layer(layer.up, layer.down, a.a16, a.batch_invariant, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
     ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
@@ -114,10 +115,7 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
 }
 
 // The mainloops that can find a shared expert's weights.
-inline bool takes_shared(const Plan& plan) {
-  return plan.mainloop == ITFS_MAINLOOP_STREAM ||
-         (plan.mainloop == ITFS_MAINLOOP_TILE && !plan.is_weight_only);
-}
+inline bool takes_shared(const Plan& plan) { return plan.mainloop != ITFS_MAINLOOP_STAGED; }
 
 // If a shared expert can't join the routed ones, the plan is for those alone.
 inline int make_plan(const itfs_moe_args& a, int processors, Knobs& knobs, Plan& plan) {

@@ -4,18 +4,23 @@ import pytest
 import torch
 
 import itfs
-from itfs import reference
+from itfs import abi, reference
 from itfs.abi import Mainloop
 from itfs.modes import Mode
+from itfs.ops.moe.checks import moe_problem
 from itfs.ops.moe.launch import run_moe
 from itfs.reference import cases
-from itfs.runtime import calls
+from itfs.runtime import calls, memo
+from itfs.runtime.problem import Choice
 from tests.emulator import Edit, emulate
 from tests.emulator.tactics import results
 from tests.ops import exact, layouts
 from tests.ops.judge import assert_exact
+from tests.ops.moe.test_block import exact_with_shared
+from tests.ops.test_c_calls import change_field
 
 pytestmark = pytest.mark.emulated
+RUNS_OF_4_IN_DOWN = 3 << 16
 KINDS = ("mxfp4", "nvfp4", "mxfp8", "uint4_zero", "fp8_a16", "int8_a16", "int4_a16")
 
 
@@ -23,6 +28,7 @@ def check(case, want, *edits):
     with emulate("sm_90a", processors=2, edits=edits) as gpu, calls.forced(Mainloop.TILE):
         assert_exact(run_moe(**case), want)
     assert "itfs_tile_weight_only" in {launch.name for launch in gpu.launches}
+    return gpu
 
 
 def with_scales(case, change):
@@ -73,6 +79,23 @@ def test_scales_may_start_and_end_anywhere(kind, place):
     check(with_scales(case, place), want)
 
 
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "uint4_zero"])
+def test_a_scale_that_is_nan_spoils_only_its_own_column(kind):
+    """K ends in half a step, beside the next row's scales."""
+    case, want = exact.moe_case(kind, tokens=4, experts=1, topk=1, hidden=64, inter=96)
+    case["w2"].scale.view(torch.uint8)[0, 9] = 255
+    check(case, want.index_fill(1, torch.tensor(9), torch.nan))
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "uint4_zero", "fp8_a16"])
+def test_a_shared_expert_is_in_the_same_launches(kind):
+    case = exact_with_shared(kind, tokens=20)
+    for place in (layouts.guarded, layouts.misaligned):
+        shared = with_scales(dict(zip(("w1", "w2"), case["shared"], strict=True)), place)
+        gpu = check(case | {"shared": tuple(shared.values())}, reference.moe(**case))
+        assert len(gpu.launches) == 3
+
+
 @pytest.mark.parametrize("kind", ["mxfp4", "int8_a16"])
 @pytest.mark.parametrize("counts", [None, [50, 50]], ids=["routed", "batched"])
 def test_the_output_in_which_x_waits_may_be_x(kind, counts):
@@ -81,6 +104,26 @@ def test_the_output_in_which_x_waits_may_be_x(kind, counts):
         case = cases.batched(case, counts)
         want = reference.moe(**case)
     check(case | {"output": case["hidden_states"]}, want)
+
+
+def test_the_output_may_hold_the_addend(monkeypatch):
+    case, want = exact.moe_case("mxfp4", tokens=5, experts=2, hidden=64, inter=32)
+    output = torch.ones(5, 64, dtype=torch.bfloat16)
+    change_field(monkeypatch, abi.MOE, "addend", lambda _: output.data_ptr())
+    change_field(monkeypatch, abi.MOE, "addend_stride", lambda _: 64)
+    try:
+        check(case | {"output": output}, want + 1)
+    finally:
+        memo.clear()
+
+
+def test_experts_with_many_rows_and_with_few_mix_in_runs_that_keep_x():
+    """The popular experts' tiles of up come first, and down waits for each part of the experts."""
+    case, _ = exact.moe_case("nvfp4", tokens=60, experts=40, topk=2, hidden=800, inter=128)
+    case["topk_ids"][:, 0], case["topk_ids"][:20, 1] = 37, 9
+    with emulate("sm_90a", processors=11), calls.forced(Mainloop.TILE | RUNS_OF_4_IN_DOWN):
+        assert_exact(run_moe(**case), reference.moe(**case))
+        assert "run 4" in moe_problem(case).plan(Choice(Mainloop.TILE | RUNS_OF_4_IN_DOWN)).description
 
 
 @pytest.mark.parametrize(

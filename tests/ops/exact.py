@@ -40,7 +40,7 @@ def moe_case(
     hidden, inter = mode.fitted(hidden), mode.fitted(inter)
     draw, rows = Draw("cpu", seed=tokens), inter * (1 + gated)
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mode.weights, dtype)
-    case: Case = {"activation": "relu2", "a16": mode.a16}
+    case: Case = {"activation": "relu2", "a16": mode.a16 if mode.a16 or mode.a8 else None}
 
     # Tokens and blocks of x differ in size, so that a scale from the wrong place shows. w1 undoes
     # the blocks' factors; a bias can't follow the tokens'.

@@ -25,6 +25,7 @@ def arguments_of(mode):
     words = [mode.weights if mode.multiple == 8 else f"{mode.weights} by {scales}"]
     options = {"smooth scales": mode.smooth, "`a16`": mode.a16, "8-bit input": mode.input}
     options["`per_tensor_quant_scale`"] = mode.fixed_scale
+    options["`a16=False`"] = mode.a8
     options |= {"zero points": mode.zero_point, "gate and up apart": mode.split}
     return ", ".join(words + [name for name, used in options.items() if used])
 

@@ -80,7 +80,7 @@ class _Base(internals.ExpertsBase):
             raise ValueError("vLLM does not pass on the experts' biases with this quantisation")
         interleaved = activation.value == "swigluoai"
         first = weights_of(w1, quant._w1, interleaved, halves=activation.is_gated and not interleaved)
-        a16 = quant.quant_dtype is None
+        a16 = quant.quant_dtype is None or first.format == "mxfp4"
         moe = itfs.MoE(
             first,
             weights_of(w2, quant._w2),

@@ -68,8 +68,10 @@ def _problem(
 
 
 def keeps_16_bits(row: Format, a16: object) -> int:
-    """Formats that have no 8-bit activations always do."""
+    """Formats that have no 8-bit activations always do, and MXFP4 does unless a16 is False."""
     asked = a16 is not None and checks.flag("a16", a16)
+    if row.fp8_on_request:
+        return int(asked or a16 is None)
     return int(asked or (row.has_scales and not row.narrow_input))
 
 

@@ -68,9 +68,12 @@ inline const bool kHasEngine = (emulator::engine = &kTma);
 inline void publish_to_block() {}
 inline int add_global(int* counter, int value) { return add_shared(counter, value); }
 inline bool is_elected() { return sync_warp(), thread_index() % kLanes == 0; }
+inline u32 high_half(u32 word) { return word >> 16; }
 inline u32 lesser_halves(u32 a, u32 b) { return lesser(a >> 16, b >> 16) << 16 | lesser(u16(a), u16(b)); }
+inline u32 greater_halves(u32 a, u32 b) { return ~lesser_halves(~a, ~b); }
 inline u32 in_both_halves(u32 word, int half) { return u16(word >> 16 * half) * 0x10001u; }
 template <class T> T opaque(T value) { return value; }
+inline const u8* opaque_shared(const u8* pointer) { return pointer; }
 
 inline int sum_of_lanes(int value) {
   for (int mask = 1; mask < kLanes; mask *= 2) value += read_xor_lane(value, mask);
@@ -276,7 +279,7 @@ template <int kBlocks> void tma_load(u32 to, const TensorMap& map, Box box, Barr
   }
 }
 
-inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, u64 = 0) {
   if ((reinterpret_cast<u64>(from) | bytes) % 16) fail("a misaligned bulk copy");
   std::vector<Copy> copies;
   for (int i = 0; i < bytes; i += 16)

@@ -28,9 +28,13 @@ template <Dtype kDtype, int kWidth, class Accum> struct WarpProduct {
 
   ITFS_HOT static void read(WarpProduct* const* lanes, float (&values)[kDepth][16]) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < 8; ++i) {
-        values[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
-            kTable<kDtype>.values[u16(lanes[lane]->registers[i / 2] >> i % 2 * 16)];
+      for (int i = 0; i < 4; ++i) {
+        for (int byte = 0; byte < 4; byte += kBytes) {
+          const u16 bits = lanes[lane]->registers[i] >> 8 * byte;
+          // e5m2 is the high byte of FP16.
+          values[(i / 2 * 16 + lane % 4 * 4 + byte) / kBytes][lane / 4 + i % 2 * 8] =
+              kBytes == 1 ? kTable<kFp16>.values[u16(bits << 8)] : kTable<kDtype>.values[bits];
+        }
       }
     }
   }
