@@ -62,6 +62,7 @@ ITFS_DEVICE u32 opaque(u32 address) {
   return address;
 }
 
+// The same for a pointer that must still be known to be into shared memory.
 ITFS_DEVICE const u8* opaque_shared(const u8* pointer) {
   return static_cast<const u8*>(__cvta_shared_to_generic(opaque(shared_address(pointer))));
 }

@@ -40,8 +40,8 @@ class Fp8Stages : public TileRings {
     read_step(done + 1);
   }
 
-  // `step` is the one that was read last. A group of zeros is exact with any
-  // scale but NaN. Checkpoints are padded with such groups.
+  // `step` is the one that was read last. A group of zeros is exact with any scale but NaN. Checkpoints are
+  // padded with such groups.
   ITFS_DEVICE void check_scales(u32 step) {
     if (!ballot(greater(greater(powers_[0], powers_[1]), greater(powers_[2], powers_[3])) >= kPowers)) return;
 #pragma unroll
@@ -53,7 +53,7 @@ class Fp8Stages : public TileRings {
     }
   }
 
-  // The weights come out negated.
+  // The weights come out negated: the positive ones get the sign bit.
   ITFS_DEVICE void widen_quarter(int quarter) {
 #pragma unroll
     for (int held = 0; held < kHeldRows; ++held) {
@@ -88,8 +88,8 @@ class Fp8Stages : public TileRings {
   // The uniform terms are hidden, so that each load adds them itself.
   ITFS_DEVICE void read_step(u32 step) {
     const u32 within = step % kSteps;
-    const u8 *const scales = opaque_shared(scales_at(4 * within)), *const weights =
-                                                                       opaque_shared(weight_stage());
+    const u8* const scales = opaque_shared(scales_at(4 * within));
+    const u8* const weights = opaque_shared(weight_stage());
 #pragma unroll
     for (int held = 0; held < kHeldRows; ++held) powers_[held] = scales[scale_places_[held]] - lowest_[held];
 #pragma unroll
