@@ -36,10 +36,11 @@ inline i64 tiles_of(const Matmul& mm, Load load) {
   return i64(load.groups) * ceil_div(load.rows, kMaxWidth) * ceil_div(mm.n, tile_columns(mm));
 }
 
-// A run should last some four stages, while there are runs enough to keep the SMs level.
+// Short tiles go in runs, while there are runs enough to keep the SMs level.
 inline int preferred_run(const Matmul& mm, Load load, int processors) {
+  const int longest = stages_of(mm) <= 2 ? 4 : stages_of(mm) == 3 ? 2 : 1;
   int run = 1;
-  while (run * stages_of(mm) < 4 && tiles_of(mm, load) >= 8 * run * processors) run *= 2;
+  while (run < longest && tiles_of(mm, load) >= 8 * run * processors) run *= 2;
   return run;
 }
 
@@ -59,7 +60,7 @@ inline bool can_take_fp8(const Matmul& up, const Matmul& down) {
 }
 
 // FP8 takes two more launches, and a pass over h.
-inline bool prefers_fp8(Load load) { return load.rows > 48; }
+inline bool prefers_fp8(Load load) { return load.rows > 12; }
 
 // `a16` and `batch_invariant` are the call's.
 inline Plan plan_layer(const Matmul& up, const Matmul& down, bool a16, bool batch_invariant, Load load,
