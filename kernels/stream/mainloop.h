@@ -34,6 +34,9 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   static constexpr int kBatchSteps = stream_batch_bytes(kRows, kForm) / kStepBytes;
   static constexpr int kBatch = kBatchSteps * kStep;
 
+  // FP4 takes long to widen, so a step's registers are loaded again as soon as it has been multiplied. uint4
+  // has no registers to spare for that.
+  static constexpr bool kReloadsSteps = kFormat.dtype == kMxfp4 || kFormat.dtype == kNvfp4;
   static constexpr int kVecs = 4 * kBatchSteps;  // of a lane, in a row of a batch
   // With groups, each lane loads the scales of its own pieces, and multiplies them into the weights.
   static constexpr int kPieceGroups = kFormat.dtype == kNvfp4 ? 2 : 1,
@@ -90,6 +93,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   ITFS_DEVICE void run(const Rows& rows) {
     while (k_ < rows.end()) {
       const int step = u32(k_ - rows.first()) / kStep;
+      if (kReloadsSteps) advance(rows);
       // A kernel's largest number of rows allows for uneven routing, and most experts have fewer, so they
       // skip the third tile of tokens. AMD's wider tiles leave no registers for that second form of the loop.
       if (kFormat.dtype == kUint4 && p_.mm.operand == kFp16) {
@@ -99,8 +103,8 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       } else {
         multiply<kTokenTiles>(rows, step);
       }
-      k_ += kBatch << p_.split_shift;
-      is_loading_ = k_ < rows.end();
+      if (kReloadsSteps) continue;
+      advance(rows);
       if (is_loading_) load();
     }
   }
@@ -116,24 +120,30 @@ template <int kRows, StreamForm kForm> class StreamLoop {
   ITFS_DEVICE bool is_prepared() const { return kIsGemm && p_.mm.prepared; }
   ITFS_DEVICE i64 step_stride() const { return is_prepared() ? p_.mm.n * i64(kStepBytes) : kStepBytes; }
 
-  // Registers for pieces past the end of K keep the row's earlier values. Those are multiplied by zeros.
-  ITFS_DEVICE void load() {
+  ITFS_DEVICE void advance(const Rows& rows) {
+    k_ += kBatch << p_.split_shift;
+    is_loading_ = k_ < rows.end();
+  }
+
+  // Loads steps `first` to `end` of a batch. Registers for pieces past the end of K keep the row's earlier
+  // values. Those are multiplied by zeros.
+  ITFS_DEVICE void load(int first = 0, int end = kBatchSteps) {
     const Scales& scales = p_.mm.block_scales;
     if (k_ >= p_.mm.k) return;
 #pragma unroll
     for (int row = 0; row < 2 * kLaneRows; ++row) {
       const int tile = row / kLaneRows, r = row % kLaneRows;
 #pragma unroll
-      for (int i = 0; i < kBatchSteps * kPieces; ++i) {
+      for (int i = first * kPieces; i < end * kPieces; ++i) {
         if (i * kPieceVecs * 32 < ends_[tile] - k_) {
           load_streaming<kPieceWords>(
               &words_[tile][r][i * kPieceWords],
               rows_[tile][r] + i / kPieces * step_stride() + i % kPieces * kPieceWords * 16);
         }
       }
-      rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
+      if (end == kBatchSteps) rows_[tile][r] += kBatchSteps * step_stride() << p_.split_shift;
     }
-    if constexpr (kFormat.has_groups) load_group_scales();
+    if constexpr (kFormat.has_groups) load_group_scales(first, end);
 #pragma unroll
     for (int i = 0; kScalesSteps && scales.values.data && i < kBatchSteps * kScales; ++i) {
       const int column = lesser(k_ + i * kStep / kScales, p_.mm.k - 1);
@@ -148,10 +158,10 @@ template <int kRows, StreamForm kForm> class StreamLoop {
 
   // Calls load(tile, r, piece, index) with the index of the first scale of each of the lane's pieces. A piece
   // past the end of K takes the row's last, so that no load needs a condition.
-  template <class Load> ITFS_DEVICE void for_each_piece(Load load) const {
+  template <class Load> ITFS_DEVICE void for_each_piece(int first, int end, Load load) const {
     const Scales& scales = p_.mm.block_scales;
 #pragma unroll
-    for (int piece = 0; piece < kBatchSteps * kPieces; ++piece) {
+    for (int piece = first * kPieces; piece < end * kPieces; ++piece) {
       constexpr int kColumns = kPieceVecs * 8;
       const u32 column = lesser(k_ + (piece * 4 + mma_quarter(lane_index())) * kColumns, p_.mm.k - kColumns);
       const u32 group = kFormat.dtype == kUint4 ? (column >> scales.column_shift) * scales.column_stride
@@ -164,9 +174,9 @@ template <int kRows, StreamForm kForm> class StreamLoop {
     }
   }
 
-  ITFS_DEVICE void load_group_scales() {
+  ITFS_DEVICE void load_group_scales(int first, int end) {
     const auto load_from = [&](const auto* values) {
-      for_each_piece([&](int tile, int r, int piece, u32 index) {
+      for_each_piece(first, end, [&](int tile, int r, int piece, u32 index) {
 #pragma unroll
         for (int i = 0; i < kPieceGroups; ++i)
           group_bits_[tile][r][piece * kPieceGroups + i] = (values + index)[i];
@@ -178,8 +188,9 @@ template <int kRows, StreamForm kForm> class StreamLoop {
                           : load_from(static_cast<const u16*>(scales.data));
     if (!p_.mm.zero_points) return;
     const u8* zero_points = is_shared_ ? p_.mm.shared.zero_points : p_.mm.zero_points;
-    for_each_piece(
-        [&](int tile, int r, int piece, u32 index) { zero_points_[tile][r][piece] = zero_points[index]; });
+    for_each_piece(first, end, [&](int tile, int r, int piece, u32 index) {
+      zero_points_[tile][r][piece] = zero_points[index];
+    });
   }
 
   // Eight of a lane's weights, as the tensor core takes them. They are asked for in their order.
@@ -218,6 +229,7 @@ template <int kRows, StreamForm kForm> class StreamLoop {
       for (int i = 0; i < 4 / kScales; ++i)
         multiply_vec<kLiveTiles, kOperand>(kScalesSteps ? parts : accums, rows, cursors,
                                            block * 4 / kScales + i);
+      if (kReloadsSteps && is_loading_) load(block, block + 1);
       const float* x_scales = rows.scales(step + block / kScales);
 #pragma unroll
       for (int i = 0; kScalesSteps && i < 2 * kLiveTiles * 4; ++i) {

@@ -48,7 +48,8 @@ inline int preferred_split(const Matmul& mm, Load load, int processors, const St
   const i64 longest_block =
       1024 * (kFormat.bits < 16 ? 384 + 128 * i64(load.rows) : 128 + 64 * i64(load.rows));
   const int enough_blocks = kFormat.bits < 16 ? processors * 8 / 7 : processors * 7 / 4;
-  int shift = 0;
+  // Batches of 128 bytes straddle the cache lines of such rows, so two warps read them side by side.
+  int shift = kFormat.has_groups && row_bytes(mm) > 1024 && row_bytes(mm) % kLineBytes;
   for (; shift < 3 && stream_batch_bytes(plan.rows, plan.form) << shift < row_bytes(mm); ++shift) {
     const i64 blocks = i64(load.groups) * ceil_div(mm.n, plan.warp_columns * kStreamWarps >> shift);
     const i64 block_bytes = i64(row_bytes(mm)) * 32 * kStreamWarps >> shift;
