@@ -96,7 +96,9 @@ def test_the_bits_do_not_depend_on_the_order_of_the_warps():
 @pytest.mark.parametrize(
     "edit",
     [
-        Edit("kernels/bulk/producer.h", "wait(block_.control().empty", "if (false) wait(block_.control().empty"),
+        Edit(
+            "kernels/bulk/producer.h", "wait(block_.control().empty", "if (false) wait(block_.control().empty"
+        ),
         Edit("kernels/bulk/consumer.h", "entered >= 0 && stores_alone()", "false"),
     ],
     ids=["a_stage_is_refilled_too_early", "rows_are_replaced_too_early"],
