@@ -186,7 +186,7 @@ def test_a_tactic_means_the_same_with_a_bias_or_is_refused():
     """A tuned tactic serves calls with and without w2_bias, though only the latter have the short down."""
     pairs, served = [], 0
     for tokens in (128, 4096):  # by default, only the larger takes the short down
-        plain = moe("fp8", tokens, inter=256)
+        plain = moe("fp8", tokens, experts=16, inter=256)
         biased = dataclasses.replace(
             plain,
             arguments={**plain.arguments, "w2_bias": torch.zeros(1)},
@@ -219,12 +219,13 @@ def test_more_group_scales_than_a_gpu_can_index_are_refused():
         plan(moe("nvfp4", 1, experts=1024, hidden=8192, inter=4096), "sm_90a")
 
 
-def test_narrow_experts_take_the_short_down_for_large_batches():
-    def is_short(mode, tokens, inter):
-        return "short" in plan(moe(mode, tokens, inter=inter), "sm_90a").description
+def test_narrow_experts_take_the_short_down_if_it_has_many_blocks_of_rows():
+    def is_short(mode, tokens, inter, **sizes):
+        return "short" in plan(moe(mode, tokens, inter=inter, **sizes), "sm_90a").description
 
+    assert is_short("fp8", 128, 256) and not is_short("fp8", 128, 256, experts=16)
     assert is_short("fp8_block", 512, 256) and is_short("int8", 4096, 176)
-    assert not any(is_short(*call) for call in (("fp8", 128, 256), ("fp8", 4096, 272), ("int4", 4096, 256)))
+    assert not is_short("fp8", 4096, 272) and not is_short("int4", 4096, 256)
 
 
 @ON_EACH_FAMILY

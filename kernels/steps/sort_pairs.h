@@ -12,6 +12,7 @@ struct alignas(16) SortPairsShared {
   short locals[kMaxGlobalExperts];
   int next[kMaxExperts];   // counts the pairs before this block's share; then the next free row
   int later[kMaxExperts];  // counts the others
+  int skipped;
 };
 
 ITFS_DEVICE void number_local_experts(const Routing& routing, SortPairsShared& shared) {
@@ -45,6 +46,26 @@ ITFS_DEVICE SortPairsShared& sort_pairs_shared() {
   return shared;
 }
 
+// Calls count(index, id) for the ids in the first `vecs` vectors of a dense array.
+template <int kWords, class Count> ITFS_DEVICE void count_vecs(const void* data, int vecs, Count count) {
+  constexpr int kAtOnce = 4, kIds = 4 / kWords;
+#pragma unroll 1
+  for (int base = thread_index(); base < vecs; base += kAtOnce * kPrepareThreads) {
+    Vec16 ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      ids[i] = static_cast<const Vec16*>(data)[lesser(base + i * kPrepareThreads, vecs - 1)];
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kIds; ++i) {
+      // With a branch here, the compiler would start each load only after the one before it has been counted.
+      const int vec = base + i / kIds * kPrepareThreads;
+      const u32* words = ids[i / kIds].words + i % kIds * kWords;
+      const i64 id = kWords == 1 ? words[0] : words[0] | u64(words[kWords - 1]) << 32;
+      count(kIds * vec + i % kIds, vec < vecs ? id : -1);
+    }
+  }
+}
+
 // `share` is how many pairs each block places.
 ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
   SortPairsShared& shared = sort_pairs_shared();
@@ -55,6 +76,14 @@ ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
     return routing.mask.data && expert >= 0 ? shared.locals[expert] : expert;
   };
 
+  // Between them, the blocks prefetch all the ids and weights, so that only one load of each waits for
+  // memory.
+  const auto prefetch_pair = [&](const Array& array, i64 stride) {
+    const i64 index = pair_index(routing, stride, first + thread_index());
+    prefetch_line(static_cast<const u8*>(array.data) + index * (bits_of(array.dtype) / 8));
+  };
+  if (first + thread_index() < end && thread_index() % 16 == 0 && routing.ids.data)
+    prefetch_pair(routing.ids, routing.ids_stride), prefetch_pair(routing.weights, routing.weights_stride);
   for (int i = thread_index(); i < kMaxExperts; i += kPrepareThreads) shared.next[i] = shared.later[i] = 0;
   if (routing.mask.data && warp_index() == 0) number_local_experts(routing, shared);
   sync_block();
@@ -66,34 +95,26 @@ ITFS_DEVICE void sort_pairs(const PrepareParams& p, int share) {
   if (routing.has_shared && thread_index() == 0)
     shared.next[routing.experts - 1] = shared_before,
                                   shared.later[routing.experts - 1] = routing.tokens - shared_before;
+  const auto add = [&](int index, bool is_live, int local) {
+    int* const counts = index < first - shared_before ? shared.next : shared.later;
+    add_shared(is_live ? counts + local : &shared.skipped, 1);
+  };
   const auto count = [&](int index, i64 id) {
     const int local = to_local(expert_of_id(routing, id));
-    if (local >= 0) add_shared((index < first - shared_before ? shared.next : shared.later) + local, 1);
+    add(index, local >= 0, local);
   };
+  // Without a mask or a map there is no branch for each id, which would take several times as long.
+  const auto count_own = [&](int index, i64 id) { add(index, u64(id) < u32(routing.id_count), id); };
   // Every block reads all the ids, so dense ones are read 16 bytes at a time.
   const int vec_shift = routing.ids.dtype == kInt32 ? 2 : 1;
   const bool dense =
       routing.ids_stride == slots && reinterpret_cast<u64>(routing.ids.data) % sizeof(Vec16) == 0;
   const int vecs = dense ? given >> vec_shift : 0;
-  constexpr int kAtOnce = 4;
-#pragma unroll 1
-  for (int base = thread_index(); base < vecs; base += kAtOnce * kPrepareThreads) {
-    Vec16 ids[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      ids[i] = static_cast<const Vec16*>(routing.ids.data)[lesser(base + i * kPrepareThreads, vecs - 1)];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int vec = base + i * kPrepareThreads;
-      const u32* words = ids[i].words;
-      if (vec >= vecs) break;
-#pragma unroll
-      for (int j = 0; j < 4 && vec_shift == 2; ++j) count(4 * vec + j, words[j]);
-#pragma unroll
-      for (int j = 0; j < 2 && vec_shift == 1; ++j)
-        count(2 * vec + j, words[2 * j] | u64(words[2 * j + 1]) << 32);
-    }
-  }
+  const auto count_all = [&](auto count) {
+    vec_shift == 2 ? count_vecs<1>(routing.ids.data, vecs, count)
+                   : count_vecs<2>(routing.ids.data, vecs, count);
+  };
+  routing.mask.data || routing.map.data ? count_all(count) : count_all(count_own);
 #pragma unroll 1
   for (int index = (vecs << vec_shift) + thread_index(); index < given; index += kPrepareThreads)
     count(index, id_of_pair(routing, routing.has_shared ? index + u32(index) / slots : index));

@@ -41,6 +41,7 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
   ITFS_DEVICE Pairing pairing() const { return kIsGemm ? p.pairing : kAlone; }
   ITFS_DEVICE int split() const { return kIsGemm ? p.split : 1; }
   ITFS_DEVICE bool has_only_tile() const { return kIsGemm && p.only_tile; }
+  ITFS_DEVICE bool stores_directly() const { return !kIsGemm || p.stores_directly; }
   ITFS_DEVICE int cluster_size() const { return pairing() == kAlone ? split() : 2; }
   ITFS_DEVICE int steps() const { return ceil_div(u32(k_bytes()), kTileStepBytes); }
   ITFS_DEVICE int first_step() const { return split() > 1 ? cluster_rank() * p.part_steps : 0; }
@@ -50,6 +51,7 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
 
   // TMA can't gather, so threads fetch the rows of an input that is not sorted.
   ITFS_DEVICE bool gathers() const { return kIsUp && p.mm.source_rows; }
+  ITFS_DEVICE bool relays_rows() const { return kRelaysRows && gathers(); }
   ITFS_DEVICE bool has_scales() const { return kByteOperands && (!kIsGemm || p.mm.x.scales.values.data); }
   ITFS_DEVICE bool has_bulk_scales() const { return kByteOperands && p.bulk_scales; }
   ITFS_DEVICE bool has_scale_table() const { return has_bulk_scales() && p.mm.block_scales.values.data; }
@@ -63,12 +65,16 @@ template <EpilogueKind kKind, int kHalfWidth> struct TileBlock {
   }
 
   ITFS_DEVICE u8* stage(int index) const {
-    return reinterpret_cast<u8*>(&control + 1) + index * stage_bytes(kWidth, p.blocks);
+    return reinterpret_cast<u8*>(&control + 1) + index * stage_pitch();
+  }
+  ITFS_DEVICE int stage_pitch() const { return kHasRowRing ? kWeightBytes : stage_bytes(kWidth, p.blocks); }
+  ITFS_DEVICE u8* row_stage(int index) const {
+    return kHasRowRing ? stage(p.stages) + index * p.blocks * kTileBlockBytes : stage(index) + kWeightBytes;
   }
   ITFS_DEVICE u8* store_buffer(int warp) const {
-    return stage(p.stages) + warp * store_buffer_bytes(kEpilogue, kWidth, p.blocks, p.stores_whole);
+    return stage(p.stages) + warp * store_buffer_bytes(kWidth, p.blocks, p.stores_whole);
   }
-  ITFS_DEVICE u8* inbox() const { return store_buffer(4 * kConsumers); }
+  ITFS_DEVICE u8* inbox() const { return store_buffer(stores_directly() ? 0 : 4 * kConsumers); }
   ITFS_DEVICE u8* widened(int consumer, int index) const {
     return inbox() + (2 * consumer + index) * kWidth * kTileStepBytes;
   }

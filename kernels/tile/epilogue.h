@@ -1,6 +1,7 @@
 // The tile kernel's epilogue. Each consumer warp finishes its own 16 rows of a block and stores them.
 #pragma once
-#include "tile/block.h"
+#include "tile/buffered_store.h"
+#include "tile/direct_store.h"
 
 namespace itfs {
 
@@ -24,11 +25,8 @@ template <class Block> class TileEpilogue {
   static constexpr int kWidth = Block::kOwnWidth, kColumns = Block::kColumns, kBlocks = Block::kOwnBlocks;
   static constexpr bool kRequantizes = kByteOperands && Block::kIsUp;
   static constexpr int kElementBytes = result_size(Block::kEpilogue);
-  static constexpr int kPassBytes = store_bytes(Block::kEpilogue, Block::kWidth),
-                       kPassColumns = kPassBytes / kElementBytes, kPasses = kColumns / kPassColumns;
   using Accums = float[kBlocks][kWidth / 2];
-  static constexpr int kPassWords = kPassColumns / 4;  // each holds two adjacent results
-  using Words = u32[kPasses * kPassWords];
+  using Words = u32[kColumns / 4];  // each holds two adjacent results
 
  public:
   // `warp` counts the consumers' warps.
@@ -45,11 +43,19 @@ template <class Block> class TileEpilogue {
     for (int b = 0; b < kBlocks; ++b) {
       if (b >= blocks) break;
       if (!kRequantizes) transform(slot, first_row(b), accums[b]);
-      store_through_buffer(slot, b, accums[b]);
+      Words words;
+      pack(accums[b], words);
+      if (block_.stores_directly()) {
+        store_from_registers(slot, b, words);
+      } else if constexpr (kIsGemm) {
+        BufferedStore<Block>(block_, slot, warp_, first_row(b), first_column(slot.tile)).store(b, words);
+      }
     }
   }
 
-  ITFS_DEVICE void drain() const { wait_for_stores<0>(); }
+  ITFS_DEVICE void drain() const {
+    if (kIsGemm) wait_for_stores<0>();
+  }
 
  private:
   ITFS_DEVICE int first_row(int block) const {
@@ -58,8 +64,9 @@ template <class Block> class TileEpilogue {
   ITFS_DEVICE int first_column(const Tile& tile) const {
     return block_.first_column(tile) + slice_.share * kColumns;
   }
-  // A piece is 16 rows of kPassBytes.
-  ITFS_DEVICE u8* piece(int index) const { return block_.store_buffer(warp_) + index * 16 * kPassBytes; }
+  ITFS_DEVICE bool stores_bf16() const {
+    return (kByteOperands ? block_.p.mm.out_dtype : kFormat.dtype) == kBf16;
+  }
 
   // Few models put the routing weight on an expert's input, so the slot has no room for up's row weights and
   // they are read from global memory.
@@ -134,17 +141,12 @@ template <class Block> class TileEpilogue {
     }
   }
 
-  // Where 16 bytes of a row lie in a buffer, under TMA's swizzle.
-  static ITFS_DEVICE int place(int row, int vec) {
-    return row * kPassBytes + (vec ^ (row * kPassBytes / 128 & (kPassBytes / 16 - 1))) * 16;
-  }
-
   ITFS_DEVICE void pack(const float* values, Words& words) const {
     if (kRequantizes) {
 #pragma unroll
       for (int i = 0; i < kColumns / 4; ++i)
         words[i] = pack_bytes<kOperand>(values[2 * i], values[2 * i + 1]);
-    } else if (kByteOperands ? block_.p.mm.out_dtype == kBf16 : kFormat.dtype == kBf16) {
+    } else if (stores_bf16()) {
 #pragma unroll
       for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<kBf16>(values[2 * i], values[2 * i + 1]);
     } else {
@@ -155,82 +157,18 @@ template <class Block> class TileEpilogue {
     }
   }
 
-  ITFS_DEVICE void store_through_buffer(const Slot& slot, int b, const float* values) const {
-    const bool whole = block_.p.stores_whole || always_stores_whole(Block::kEpilogue);
-    Words words;
-    pack(values, words);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (b + pass == 0 || !whole) wait_for_stores<0>(), sync_warp();
-      write_piece(piece(whole ? b * kPasses + pass : 0), words + pass * kPassWords);
-      if (!whole) store<1>(slot, b, pass, piece(0));
-    }
-    if (whole) store<kPasses>(slot, b, 0, piece(b * kPasses));
-  }
-
-  ITFS_DEVICE void write_piece(u8* buffer, const u32* words) const {
-    const int lane = lane_index();
-    if constexpr (kRequantizes) {
-#pragma unroll
-      for (int i = 0; i < kPassColumns / 4; ++i) {
-        u8* to = buffer + place(lane / 4 + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + lane % 4 * 2;
-        *reinterpret_cast<u16*>(to) = words[i];
-      }
-    } else if (!kIsGemm || !block_.p.mm.prepared) {
-#pragma unroll
-      for (int i = 0; i < kPassWords / 4; ++i) {
-        store_matrices(shared_address(buffer) + place(lane % 16, 2 * i + lane / 16), words + 4 * i);
-      }
-    } else {
-      // The prepared order leaves a lane with eight adjacent columns of every 32.
-#pragma unroll
-      for (int i = 0; i < kPassColumns / 16; ++i) {
-        const u32* w = words + i / 2 * 8 + i % 2;
-        *reinterpret_cast<Vec16*>(buffer + place(lane / 4 + i % 2 * 8, i / 2 * 4 + lane % 4)) = {
-            {pick_bytes<0x5410>(w[0], w[2]), pick_bytes<0x5410>(w[4], w[6]), pick_bytes<0x7632>(w[0], w[2]),
-             pick_bytes<0x7632>(w[4], w[6])}};
-      }
-    }
-  }
-
-  // Stores kCount pieces of a block. TMA can only store whole pieces, so threads store those that hold a
-  // group's end or rows that are not to be written.
-  template <int kCount>
-  ITFS_DEVICE void store(const Slot& slot, int block, int pass, const u8* pieces) const {
+  ITFS_DEVICE void store_from_registers(const Slot& slot, int b, const Words& words) const {
     const Tile tile = slot.tile;
-    const int byte = first_column(tile) * kElementBytes + pass * kPassBytes;
-    const int row = tile.first_row + first_row(block);
-    const int own_row = first_row(block) + lane_index() % 16;
-    const u32 live_rows = ballot(kIsGemm ? slot.input.sources[own_row] >= 0 : own_row < tile.rows);
-    fence_proxy_async();
-    sync_warp();
-    if (live_rows != ~0u) {
-#pragma unroll 1
-      for (int i = 0; i < kCount; ++i)
-        store_by_threads(pieces + i * 16 * kPassBytes, {byte + i * kPassBytes, row, tile.batch}, live_rows);
-    } else if (is_elected()) {
+    LaneRows rows(block_.p.mm, tile, first_row(b), first_column(tile) * kElementBytes,
+                  block_.n() * kElementBytes);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        tma_store(block_.p.maps[kMapOfOut], {byte + i * kPassBytes, row, tile.batch},
-                  shared_address(pieces) + i * 16 * kPassBytes);
-      }
-    }
-    commit_stores();
-  }
-
-  ITFS_DEVICE void store_by_threads(const u8* buffer, Box box, u32 live_rows) const {
-    constexpr int kVecs = kPassBytes / 16;
-    const Matmul& mm = block_.p.mm;
-    // opaque() stops the compiler from keeping values derived from the lane in registers during the mainloop.
-    const int lane = opaque(u32(thread_index())) % kLanes, byte = box.byte + lane % kVecs * 16;
-    u8* start = mm.out + box.group * mm.out_group_stride + box.row * mm.out_stride + byte;
-    if (byte >= block_.n() * kElementBytes) live_rows = 0;
-    constexpr int kAtOnce = kIsGemm ? 16 : 2;  // a layer's kernel has no registers to spare
-#pragma unroll kAtOnce
-    for (int i = 0; i < 16; i += kLanes / kVecs) {
-      const int row = i + lane / kVecs;
-      const Vec16 vec = *reinterpret_cast<const Vec16*>(buffer + place(row, lane % kVecs));
-      if (live_rows >> row & 1) *reinterpret_cast<Vec16*>(start + row * mm.out_stride) = vec;
+    for (int half = 0; kIsGemm && half < 2; ++half)
+      rows.are_live[half] = slot.input.sources[first_row(b) + lane_index() / 4 + half * 8] >= 0;
+    const auto pair = [&](int i) { return words[i]; };
+    if (Block::kIsDown && block_.p.in_register_order) {
+      store_directly<kColumns, kElementBytes>(rows, false, pair);
+    } else {
+      store_directly<kColumns, kElementBytes>(rows, true, pair);
     }
   }
 

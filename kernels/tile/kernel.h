@@ -1,7 +1,7 @@
 // Hopper's kernel for many rows an expert: persistent, warp-specialised, TMA and wgmma.
 #pragma once
 #include "tile/consumer.h"
-#include "tile/producer.h"
+#include "tile/copy.h"
 #include "tile/scheduler.h"
 #include "tile/short_down.h"
 
@@ -17,7 +17,8 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
     init(barrier, arrivals);
   };
   if (warp < kTileMaxStages) {
-    make(control.full[warp], 1 + copy_warps * kLanes);
+    make(control.full[warp], 1 + (block.relays_rows() ? 1 : copy_warps * kLanes));
+    if (block.relays_rows() && warp < kLayerMaxStages) make(control.gathered[warp], kCopyThreads);
     make(control.empty[warp], 4 * Block::kConsumers << (block.pairing() != kAlone));
   }
   if (slot < 0) {
@@ -35,7 +36,7 @@ template <class Block> ITFS_DEVICE void make_barriers(const Block& block, int wa
 template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
   if (is_elected()) {
     const bool has_map = warp == kMapOfW || (warp == kMapOfX && !block.gathers()) ||
-                         (warp == kMapOfOut && Block::kEpilogue != kDirect) ||
+                         (warp == kMapOfOut && !block.stores_directly()) ||
                          (warp == kMapOfSharedW && !kIsGemm && block.p.mm.shared.w);
     if (has_map) prefetch_map(block.p.maps[warp]);
     make_barriers(block, warp);
@@ -58,9 +59,9 @@ template <class Block> ITFS_DEVICE void set_up(const Block& block, int warp) {
 constexpr int kProducerWarps = 4, kProducerRegisters = kByteOperands ? 56 : 40;
 constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
-template <class Block> ITFS_DEVICE void produce(const Block& block, int warp) {
+template <class Block> ITFS_DEVICE void produce(const Block& block, int warp, int first = 0) {
   if (warp == 0) {
-    schedule(block);
+    schedule(block, first);
   } else if (warp == 1) {
     issue_tma_loads(block);
   } else if (block.threads_copy()) {
@@ -92,12 +93,12 @@ template <int kWidth> ITFS_DEVICE void tile_gemm(const TileParams& p) {
 }
 
 template <bool kProduces, EpilogueKind kEpilogue, int kWidth>
-ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter) {
+ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter, int first = 0) {
   ITFS_DYNAMIC_SHARED(TileControl, control);
   const TileBlock<kEpilogue, kWidth> block{p, control[0]};
   set_up(block, warp);
   if constexpr (kProduces) {
-    produce(block, warp);
+    produce(block, warp, first);
   } else {
     if (!is_up(kEpilogue))
       counter.report(p.progress);  // only now, so that the producers need not wait for it
@@ -106,13 +107,13 @@ ITFS_DEVICE void run_matmul(const TileParams& p, int warp, RowCounter& counter) 
 }
 
 template <bool kProduces, int kSteps>
-ITFS_DEVICE void run_short_down(const TileParams& p, int warp, RowCounter& counter) {
+ITFS_DEVICE void run_short_down(const TileParams& p, int warp, RowCounter& counter, int first) {
   ITFS_DYNAMIC_SHARED(TileControl, control);
   if constexpr (kByteOperands && !kWidensWeights) {
     const ShortBlock<kSteps> block{{p, control[0]}};
     set_up(block, warp);
     if constexpr (kProduces) {
-      if (warp == 0) schedule(block);
+      if (warp == 0) schedule(block, first);
       if (warp == 1) load_short_tiles(block);
     } else {
       counter.report(p.progress);
@@ -126,15 +127,16 @@ template <bool kProduces, class Layer> ITFS_DEVICE void run_matmuls(const Layer&
   RowCounter counter;
   p.up.mm.gated ? run_matmul<kProduces, kGated, 128>(p.up, warp, counter)
                 : run_matmul<kProduces, kUngated, 128>(p.up, warp, counter);
+  const int first = kProduces && warp < 2 ? claim_first_of_down(p, warp) : 0;
   // Down has its own layout of shared memory, so every warp must have finished up first.
   fence_proxy_async();
   sync_roles();
   if (p.down_is_short) {
-    p.down.part_steps == 1 ? run_short_down<kProduces, 1>(p.down, warp, counter)
-                           : run_short_down<kProduces, kShortSteps>(p.down, warp, counter);
+    p.down.part_steps == 1 ? run_short_down<kProduces, 1>(p.down, warp, counter, first)
+                           : run_short_down<kProduces, kShortSteps>(p.down, warp, counter, first);
   } else {
-    p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, counter)
-                        : run_matmul<kProduces, kPlain, 64>(p.down, warp, counter);
+    p.down_width == 128 ? run_matmul<kProduces, kPlain, 128>(p.down, warp, counter, first)
+                        : run_matmul<kProduces, kPlain, 64>(p.down, warp, counter, first);
   }
 }
 

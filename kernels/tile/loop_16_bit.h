@@ -24,7 +24,7 @@ template <class Block> class Loop16Bit {
       wgmma_fence();
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b)
-        Stages::start_step(accums[b], stages_.address(), Stages::weights_in(stages_.address(), slice_),
+        stages_.start_step(accums[b], stages_.address(), Stages::weights_in(stages_.address(), slice_),
                            slice_.first_block + b, add);
       wgmma_commit();
       is_full = stages_.next_is_full();

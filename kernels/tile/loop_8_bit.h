@@ -56,7 +56,6 @@ template <class Block> class Loop8Bit {
       } else if (!is_full) {
         stages_.wait_full();
       }
-      if (!kWidensWeights) stages_.fence_gathered_rows();  // take_widened() has the same fence
       Factors factors;
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
@@ -88,7 +87,6 @@ template <class Block> class Loop8Bit {
         for (int i = 0; i < 2; ++i) {
           if (b == 0) {
             stages_.wait_full();
-            stages_.fence_gathered_rows();
             stages[i] = stages_.index(), addresses[i] = stages_.address();
             stages_.next();
           }
@@ -194,7 +192,7 @@ template <class Block> class Loop8Bit {
   ITFS_DEVICE void start_step(Accum (&accums)[kAccums], int row_block, bool add, u32 stage) const {
     const u32 w = kWidensWeights ? operand_address(block_.widened(warp_ / 4, widened_))
                                  : Stages::weights_in(stage, slice_);
-    Stages::start_step(accums, stage, w, slice_.first_block + row_block, add);
+    stages_.start_step(accums, stage, w, slice_.first_block + row_block, add);
   }
 
   const Block& block_;

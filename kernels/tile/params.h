@@ -15,6 +15,11 @@ constexpr Dtype kOperand = kFormat.has_narrow_input ? kFormat.narrow_input : kFo
 constexpr bool kByteOperands = bits_of(kOperand) == 8;
 constexpr bool kWidensWeights = kOperand != kFormat.dtype;
 
+// cp.async writes through the generic proxy and wgmma reads through the async proxy, so gathered rows need a
+// fence. The 8-bit loop has no time for one, so the TMA warp does it and passes them on. Widening has that
+// fence anyway.
+constexpr bool kRelaysRows = kByteOperands && !kWidensWeights;
+
 constexpr int kTileThreads = 384;  // a producer warpgroup, and two of consumers
 constexpr int kConsumerWarps = 8;
 constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of rows
@@ -22,13 +27,13 @@ constexpr int kTileBlockRows = 64;  // a tile has up to kTileMaxBlocks blocks of
 constexpr int kTileMaxBlocks = kByteOperands ? 2 : 3;
 constexpr int kTileStepBytes = 128;  // of K
 constexpr int kTileBlockBytes = kTileBlockRows * kTileStepBytes;
-constexpr int kTileMaxStages = 10;
+constexpr int kTileMaxStages = 10, kLayerMaxStages = 6;
 constexpr int kTileSlots = 3;
 constexpr int kScaleRows = 64;    // of weights, that must share a block scale
 constexpr int kTableSteps = 128;  // the most steps whose block scales fit in a slot
 constexpr int kWeightStepBytes = kTileStepBytes * kFormat.bits / bits_of(kOperand);
 
-// The epilogue kDirect, which the short down uses, stores this many columns at a time. See direct_store.h.
+// Results in register order are permuted within this many columns. See direct_store.h.
 constexpr int kDirectColumns = 32;
 enum EpilogueKind : int { kPlain, kDirect, kGated, kUngated };
 ITFS_SHARED_CODE bool is_up(EpilogueKind epilogue) { return epilogue >= kGated; }
@@ -43,9 +48,12 @@ struct TileParams {
   int* claimed;  // counts a MoE layer's claimed tiles; a GEMM's are assigned round-robin
   int blocks;    // of rows, in a full tile
   int stages;
-  bool stores_whole;  // the store buffers hold a whole tile
-  int split;          // blocks of a cluster that divide K; then a cluster has one tile
-  int part_steps;     // of each of those blocks
+  int row_stages;          // with a ring of rows: `stages`, or one fewer
+  bool stores_directly;    // from the registers, as a layer always does; else through the store buffers
+  bool in_register_order;  // of down's results: see direct_store.h
+  bool stores_whole;       // the store buffers hold a whole tile
+  int split;               // blocks of a cluster that divide K; then a cluster has one tile
+  int part_steps;          // of each of those blocks
   Pairing pairing;
   int x_box_rows;      // of one copy: fewer than a block's when x has fewer
   bool read_once;      // weights that no other tile shares are the first to leave L2
@@ -83,30 +91,26 @@ ITFS_SHARED_CODE int tile_columns(EpilogueKind epilogue, int width) {
 
 ITFS_SHARED_CODE int result_size(EpilogueKind epilogue) { return kByteOperands && is_up(epilogue) ? 1 : 2; }
 
-// A gated tile of 8-bit results is small enough that it always fits in the store buffers.
-ITFS_SHARED_CODE bool always_stores_whole(EpilogueKind epilogue) {
-  return kByteOperands && epilogue == kGated;
-}
-
-// How many bytes of each row a consumer writes, and how many at a time.
-ITFS_SHARED_CODE int result_bytes(EpilogueKind epilogue, int width) {
-  return tile_columns(epilogue, width) / column_shares(width) * result_size(epilogue);
-}
-ITFS_SHARED_CODE int store_bytes(EpilogueKind epilogue, int width) {
-  return result_bytes(epilogue, width) % 128 ? 64 : 128;
-}
+// How many bytes of each row a GEMM's consumer writes through its store buffers, and how many at a time.
+ITFS_SHARED_CODE int result_bytes(int width) { return consumer_width(width) * 2; }
+constexpr int kStoreBytes = 128;
 // The size of one warp's store buffer.
-ITFS_SHARED_CODE int store_buffer_bytes(EpilogueKind epilogue, int width, int blocks, bool whole) {
-  return 16 * (whole ? consumer_blocks(width, blocks) * result_bytes(epilogue, width)
-                     : store_bytes(epilogue, width));
+ITFS_SHARED_CODE int store_buffer_bytes(int width, int blocks, bool whole) {
+  return 16 * (whole ? consumer_blocks(width, blocks) * result_bytes(width) : kStoreBytes);
 }
 
 // The rows of weights in one TMA box. A gated consumer has its own box: 64 gate rows, then their 64 up rows.
 ITFS_SHARED_CODE int weight_box_rows(EpilogueKind epilogue, int width, Pairing pairing) {
-  return epilogue == kGated || pairing == kShareWeights ? width : 2 * width;
+  return epilogue == kGated || epilogue == kDirect || pairing == kShareWeights ? width : 2 * width;
 }
 ITFS_SHARED_CODE int stage_bytes(int width, int blocks) {
   return 2 * width * kWeightStepBytes + blocks * kTileBlockBytes;
+}
+// The largest 16-bit stage fits only three times. Rows come from L2 and weights from memory, so the rows have
+// a ring of their own, which leaves room for a fourth stage of weights.
+constexpr bool kHasRowRing = !kByteOperands;
+ITFS_SHARED_CODE int ring_bytes(int width, int blocks, int stages, int row_stages) {
+  return stages * 2 * width * kWeightStepBytes + row_stages * blocks * kTileBlockBytes;
 }
 // Each consumer widens into one of two buffers while it multiplies the other.
 ITFS_SHARED_CODE int widened_bytes(int width) { return kWidensWeights ? 4 * width * kTileStepBytes : 0; }
@@ -167,12 +171,11 @@ struct alignas(1024) TileControl {
   Slot slots[kTileSlots];
   StageScales scales[kByteOperands ? kTileMaxStages : 1];
   float largest[2][kConsumerWarps][2 * 16];
-  Barrier full[kTileMaxStages], empty[kTileMaxStages];
+  Barrier gathered[kLayerMaxStages], full[kTileMaxStages], empty[kTileMaxStages];
   Barrier placed[kTileSlots], filled[kTileSlots], freed[kTileSlots];
   Barrier wants_tile, summed[kConsumerWarps];
 };
 
-static_assert(sizeof(TileControl) <= 19 * 1024,
-              "four of the largest 8-bit stages, or a short down, must fit");
+static_assert(sizeof(TileControl) <= 19 * 1024, "four of the largest stages, or a short down, must fit");
 
 }  // namespace itfs

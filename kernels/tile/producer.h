@@ -1,11 +1,56 @@
-// The tile kernel's producers, which fill its stages. One warp issues TMA loads, and two copy what TMA can't.
+// The warp that fills the tile kernel's stages by TMA.
 // Every instruction here delays a consumer that runs on the same warp scheduler.
 #pragma once
 #include "tile/scheduler.h"
 
 namespace itfs {
 
-constexpr int kCopyThreads = 64;
+// A producer's place in the ring of stages, and in the ring of rows.
+struct ProducerRing : Ring {
+  int row_index = 0;
+
+  ITFS_DEVICE void advance(const TileParams& p) {
+    Ring::advance(p.stages);
+    row_index = !kHasRowRing ? index : row_index + 1 == p.row_stages ? 0 : row_index + 1;
+  }
+
+  // A shorter ring of rows has its place free one step later: when the next stage is.
+  ITFS_DEVICE void wait_for_rows(const TileParams& p, TileControl& control) const {
+    Ring stage = *this;
+    if (kHasRowRing && p.row_stages < p.stages) stage.advance(p.stages);
+    wait(control.empty[stage.index], stage.phase ^ 1);
+  }
+};
+
+// Passes gathered rows on to the consumers, with a proxy fence between. It stays some steps behind the loads,
+// so that the rows have landed. It is never more than two tiles behind, because the next tile needs the slot
+// of the one before those.
+template <class Block> class RowRelay {
+ public:
+  ITFS_DEVICE explicit RowRelay(const Block& block)
+      : block_(block), lag_(lesser(block.p.stages - 1, 2 * block.steps())) {}
+
+  // Called before each step is loaded.
+  ITFS_DEVICE void follow() { unpassed_ < lag_ ? void(++unpassed_) : pass(); }
+
+  ITFS_DEVICE void finish() {
+#pragma unroll 1
+    for (; unpassed_ > 0; --unpassed_) pass();
+  }
+
+ private:
+  ITFS_DEVICE void pass() {
+    wait(block_.control.gathered[ring_.index], ring_.phase);
+    fence_proxy_async();
+    arrive_at(lane_index() == 0, shared_address(block_.control.full + ring_.index));
+    ring_.advance(block_.p.stages);
+  }
+
+  const Block& block_;
+  const int lag_;
+  int unpassed_ = 0;
+  Ring ring_;
+};
 
 // The next tile; its group is negative after the last.
 template <class Block> ITFS_DEVICE Tile wait_for_tile(const Block& block, const Ring& slots) {
@@ -35,10 +80,38 @@ template <class Block> ITFS_DEVICE void prefetch_weights(const Block& block) {
   }
 }
 
+// Claims a block's first tile of down while its last tile of up is still being multiplied. In a small layer
+// all the blocks then wait for up's results together, and memory would be idle. So once the TMA warp has
+// asked for all of up's weights, this may prefetch the first of down's. The scheduler and the TMA warp call
+// it.
+ITFS_DEVICE int claim_first_of_down(const TileLayerParams& layer, int warp) {
+  const TileParams& p = layer.down;
+  const int claimed = warp == 0 ? read_lane(start_claim(p), 0) : 0;
+  if (!p.prefetch_steps) return claimed;
+  const int columns = 2 * layer.down_width, box_rows = layer.down_is_short ? layer.down_width : columns;
+  TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks, ceil_div(u32(p.mm.n), u32(columns)));
+  Tile tile;
+  const bool found = warp == 0 && cursor.seek(claimed, tile);
+  sync_warps(7, 2);
+  if (!found) return claimed;
+  const GroupArrays arrays(p.mm, tile.group);
+  const TensorMap& map = p.maps[arrays.is_shared ? kMapOfSharedW : kMapOfW];
+#pragma unroll 1
+  for (int step = 0; step < lesser(p.prefetch_steps, p.part_steps); ++step) {
+#pragma unroll 1
+    for (int row = 0; row < columns; row += box_rows) {
+      if (is_elected())
+        tma_prefetch(map, {step * kWeightStepBytes, tile.column * columns + row, arrays.index});
+    }
+  }
+  return claimed;
+}
+
 // Each branch costs this single warp about forty cycles, so each case is compiled as a separate loop.
 // kRowBoxes is how many boxes of x this block loads in a step.
 template <Pairing kPairing, int kRowBoxes, class Block>
-ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks, Ring& stages) {
+ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks, ProducerRing& stages,
+                            RowRelay<Block>& relay) {
   constexpr int kBoxRows = weight_box_rows(Block::kEpilogue, Block::kWidth, kPairing), kClaimAhead = 4;
   constexpr int kWeightShares = kPairing == kShareWeights ? 2 : 1,
                 kRowShares = kPairing == kShareRows ? 2 : 1;
@@ -60,170 +133,76 @@ ITFS_DEVICE void load_steps(const Block& block, const Tile& tile, int row_blocks
   const u64 weight_policy = cache_policy(tile.shared || !p.read_once), row_policy = cache_policy(true);
   if (block.has_only_tile()) wait_for_previous_kernel();
 #pragma unroll 1
-  for (int step = block.first_step(); step < end; ++step, stages.advance(p.stages)) {
+  for (int step = block.first_step(); step < end; ++step, stages.advance(p)) {
     Barrier& full = control.full[stages.index];
     const u32 stage = shared_address(block.stage(stages.index));
     if (!kIsGemm) arrive_at(step == claim_step && is_first, shared_address(&control.wants_tile));
+    if (kRowBoxes == 0 && block.relays_rows()) relay.follow();
     wait(control.empty[stages.index], stages.phase ^ 1);
     if (kByteOperands && scale_bytes && is_elected())
       load_bytes(control.scales[stages.index].x, scales, scale_bytes, full);
     scales += p.mm.x.scales.column_stride;
-    if (!is_elected()) continue;
-    arrive_and_expect(full, bytes);
+    const auto load_weights = [&] {
+      arrive_and_expect(full, bytes);
 #pragma unroll
-    for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
-      const int row = (i + rank % kWeightShares) * kBoxRows;
-      if (i > 0 && skips_box) break;
-      tma_load<kWeightShares>(stage + row * kWeightStepBytes, block.weight_map(tile),
-                              weight_box(block, tile, step, row), full, weight_policy);
+      for (int i = 0; i < 2 * Block::kWidth / kBoxRows; i += kWeightShares) {
+        const int row = (i + rank % kWeightShares) * kBoxRows;
+        if (i > 0 && skips_box) break;
+        tma_load<kWeightShares>(stage + row * kWeightStepBytes, block.weight_map(tile),
+                                weight_box(block, tile, step, row), full, weight_policy);
+      }
+    };
+    // The whole warp waits. If one lane did, the loop would lose its uniform registers, and be far slower.
+    constexpr bool kWaitsForRows = kHasRowRing && kRowBoxes > 0;
+    if (kWaitsForRows) {
+      if (is_elected()) load_weights();
+      stages.wait_for_rows(p, control);
     }
+    if (!is_elected()) continue;
+    if (!kWaitsForRows) load_weights();
+    const u32 rows = shared_address(block.row_stage(stages.row_index));
 #pragma unroll
     for (int i = 0; i < kRowBoxes; ++i) {
       const int row = (i * kRowShares + rank % kRowShares) * kTileBlockRows;
-      tma_load<kRowShares>(stage + Block::kWeightBytes + row * kTileStepBytes, p.maps[kMapOfX],
+      tma_load<kRowShares>(rows + row * kTileStepBytes, p.maps[kMapOfX],
                            {step * kTileStepBytes, tile.first_row + row, tile.batch}, full, row_policy);
     }
   }
 }
 
 template <Pairing kPairing, class Block>
-ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, Ring& stages) {
+ITFS_DEVICE void load_tile(const Block& block, const Tile& tile, ProducerRing& stages,
+                           RowRelay<Block>& relay) {
   const int blocks = block.gathers() ? 0 : ceil_div(u32(tile.rows), kTileBlockRows);
   const int boxes = kPairing == kShareRows ? (blocks + 1 - cluster_rank()) / 2 : blocks;
   if (boxes == 1) {
-    load_steps<kPairing, 1>(block, tile, blocks, stages);
+    load_steps<kPairing, 1>(block, tile, blocks, stages, relay);
   } else if (boxes == 2) {
-    load_steps<kPairing, 2>(block, tile, blocks, stages);
+    load_steps<kPairing, 2>(block, tile, blocks, stages, relay);
   } else if (kTileMaxBlocks == 3 && boxes == 3) {
-    load_steps<kPairing, 3>(block, tile, blocks, stages);
+    load_steps<kPairing, 3>(block, tile, blocks, stages, relay);
   } else {
-    load_steps<kPairing, 0>(block, tile, blocks, stages);
+    load_steps<kPairing, 0>(block, tile, blocks, stages, relay);
   }
 }
 
 template <class Block> ITFS_DEVICE void issue_tma_loads(const Block& block) {
   if (!Block::kIsDown && block.p.prefetch_steps && is_elected()) prefetch_weights(block);
-  for (Ring slots, stages;; slots.advance(kTileSlots)) {
+  ProducerRing stages;
+  RowRelay<Block> relay(block);
+  for (Ring slots;; slots.advance(kTileSlots)) {
     const Tile tile = wait_for_tile(block, slots);
-    if (tile.group < 0) return;
+    if (tile.group < 0) return relay.finish();
     arrive_at(lane_index() == 0, shared_address(block.control.freed + slots.index));
     sync_warp();
     if (block.pairing() == kAlone) {
-      load_tile<kAlone>(block, tile, stages);
+      load_tile<kAlone>(block, tile, stages, relay);
     } else if (block.pairing() == kShareWeights) {
-      load_tile<kShareWeights>(block, tile, stages);
+      load_tile<kShareWeights>(block, tile, stages, relay);
     } else {
-      load_tile<kShareRows>(block, tile, stages);
+      load_tile<kShareRows>(block, tile, stages, relay);
     }
   }
-}
-
-// One thread's share of gathering a tile's rows: eight threads fetch 128 bytes of a row, and swizzle
-// them as TMA would.
-template <class Block> class RowGatherer {
-  static constexpr int kRowsApart = kCopyThreads / 8, kRunRows = 4 * kRowsApart;
-  static constexpr int kRuns = Block::kIsUp ? kTileMaxBlocks * kTileBlockRows / kRunRows : 1;
-
- public:
-  ITFS_DEVICE RowGatherer(const Block& block, const Slot& slot, int thread)
-      : x_(block.p.mm.x),
-        byte_(opaque(u32(thread % 8 * 16))),
-        place_(
-            opaque(u32(Block::kWeightBytes + thread / 8 * kTileStepBytes + (thread % 8 ^ thread / 8) * 16))) {
-#pragma unroll
-    for (int i = 0; Block::kIsUp && i < 4 * kRuns; ++i)
-      sources_[i] = slot.input.sources[thread / 8 + i * kRowsApart];
-  }
-
-  ITFS_DEVICE void copy(int step, int k_bytes, u32 stage, int rows) const {
-    const int byte = step * kTileStepBytes + byte_, least_live = byte < k_bytes ? 0 : 0x7fffffff;
-    const u8* const from = opaque(x_.data + byte);
-    const u32 to = opaque(stage + place_);
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (run > 0 && run * kRunRows >= rows) break;
-      const u32 stride = opaque(u32(x_.stride));
-#pragma unroll
-      for (int i = 4 * run; i < 4 * run + 4; ++i) {
-        copy_16_bytes(to + i * kRowsApart * kTileStepBytes, from + u64(opaque(sources_[i])) * stride,
-                      int(sources_[i]) >= least_live);
-      }
-    }
-  }
-
- private:
-  const Input& x_;
-  const u32 byte_, place_;
-  u32 sources_[4 * kRuns];
-};
-
-// One thread's share of copying a tile's scales, when their layout doesn't suit TMA.
-class ScaleCopier {
-  static constexpr int kRows = kTileMaxBlocks * kTileBlockRows / kCopyThreads;
-
- public:
-  template <class Block>
-  ITFS_DEVICE ScaleCopier(const Block& block, const Tile& tile, const Slot& slot, int thread)
-      : mm_(block.p.mm),
-        w_(block.arrays(tile).scales(mm_.block_scales)),
-        place_(opaque(u32(thread * sizeof(float)))) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int row = i * kCopyThreads + thread;
-      const int source = block.gathers() ? slot.input.sources[row] : tile.first_row + row;
-      x_index_[i] = row < tile.rows ? scale_index(mm_.x.scales, tile.batch, source, 0) : -1;
-    }
-    w_index_ = mm_.block_scales.values.data && thread < 4 ? block.block_scale_index(tile, thread) : -1;
-  }
-
-  template <bool kAreFloats> ITFS_DEVICE void copy(int step, StageScales& to) const {
-    const Scales& x = mm_.x.scales;
-    const float* x_from = opaque(static_cast<const float*>(x.values.data) + step * x.column_stride);
-    const u32 x_to = shared_address(to.x) + place_;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      copy_float_if(x_index_[i] >= 0, x_to + i * kCopyThreads * sizeof(float), x_from + u32(x_index_[i]));
-    const int index = w_index_ + step * mm_.block_scales.column_stride;
-    if constexpr (kAreFloats) {
-      copy_float_if(w_index_ >= 0, x_to + sizeof to.x, static_cast<const float*>(w_.data) + index);
-    } else if (w_index_ >= 0) {
-      to.w[place_ / sizeof(float)] = load_scale(w_, index);
-      publish_to_block();
-    }
-  }
-
- private:
-  const Matmul& mm_;
-  const Array w_;
-  const u32 place_;
-  int x_index_[kRows], w_index_;  // -1: nothing to copy
-};
-
-// kAreFloats is true if the weights' block scales are FP32, or there are none. Other dtypes must be
-// converted, which takes a longer loop.
-template <bool kAreFloats, class Block> ITFS_DEVICE void copy_by_threads(const Block& block) {
-  TileControl& control = block.control;
-  const int first = block.first_step(), end = block.end_step(), thread = u32(thread_index()) % kCopyThreads;
-  for (Ring slots, stages;; slots.advance(kTileSlots)) {
-    const Tile tile = wait_for_tile(block, slots);
-    if (tile.group < 0) break;
-    const Slot& slot = control.slots[slots.index];
-    const ScaleCopier scales(block, tile, slot, thread);
-    const RowGatherer<Block> rows(block, slot, thread);
-    sync_warp();
-    if (is_elected()) arrive(control.freed[slots.index]);
-    if (block.has_only_tile()) wait_for_previous_kernel();
-#pragma unroll 1
-    for (int step = first; step < end; ++step, stages.advance(block.p.stages)) {
-      wait(control.empty[stages.index], stages.phase ^ 1);
-      if (block.gathers())
-        rows.copy(step, block.k_bytes(), shared_address(block.stage(stages.index)), tile.rows);
-      if (kByteOperands) scales.copy<kAreFloats>(step, control.scales[stages.index]);
-      sync_warp();
-      arrive_after_copies(control.full[stages.index]);
-    }
-  }
-  wait_for_copies();
 }
 
 }  // namespace itfs

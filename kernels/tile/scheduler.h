@@ -96,27 +96,31 @@ template <class Block> ITFS_DEVICE void fill_slot(const Block& block, const Tile
   }
 }
 
+// Down waits for up's tiles, so a tile that was assigned to a block with no SM yet could deadlock it. Every
+// tile of a layer, even a block's first, is therefore claimed from a counter. Lane 0 gets the index.
+ITFS_DEVICE int start_claim(const TileParams& p) { return lane_index() == 0 ? add_global(p.claimed, 1) : 0; }
+
 // The scheduler waits for the previous kernel before it places a tile, so the other warps need not. The
 // exception is an only tile: that is placed at once, and each warp that reads memory does its own waiting.
-template <class Block> ITFS_DEVICE void schedule(const Block& block) {
+// Down's `first` tile has been claimed already.
+template <class Block> ITFS_DEVICE void schedule(const Block& block, int first) {
   const TileParams& p = block.p;
   TileControl& control = block.control;
   const int lane = lane_index(), clusters = cluster_count();
   const int column_tiles = ceil_div(block.n(), Block::kTileColumns << (block.pairing() == kShareRows));
   TileCursor cursor(p.mm.groups, kTileBlockRows, p.blocks << (block.pairing() == kShareWeights),
                     column_tiles);
-  int index = cluster_index(), ready_groups = 0;
+  int index = kIsGemm ? cluster_index() : first, ready_groups = 0;
   if (!Block::kIsDown && !block.has_only_tile()) wait_for_previous_kernel();
   let_next_kernel_start();
 
   Tile tile;
-  // Down waits for up's tiles, so a tile that was assigned to a block with no SM yet could deadlock it. Every
-  // tile, even a block's first, is therefore claimed from a counter.
-  const auto claim = [&] { return lane == 0 ? add_global(p.claimed, 1) : 0; };
-  if (!kIsGemm) {
-    const int claimed = claim();
-    cursor.seek(0, tile);  // fetches the first groups meanwhile
-    index = read_lane(claimed, 0);
+  if (Block::kIsUp) {
+    const int claimed = start_claim(p);
+    // One load brings all the offsets to L1 meanwhile, or the cursor would wait for each cache line in turn.
+    // No offset is negative: the sum only keeps the compiler from dropping that load.
+    const int* offsets = static_cast<const int*>(p.mm.groups.selector.data);
+    index = read_lane(claimed + (offsets[lesser(lane * kLanes, p.mm.groups.count)] >> 31), 0);
   }
   Ring ring;
   for (int phase = 0;; phase ^= 1, ring.advance(kTileSlots)) {
@@ -131,9 +135,13 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (Block::kIsDown && tile.group >= ready_groups)
       ready_groups = wait_for_up(p.mm.groups, p.progress, tile.group);
 
+    // In a layer, the rows past a tile's last repeat it, so that they can be gathered without a test.
     int sources[kTileMaxBlocks * kTileBlockRows / kLanes];
 #pragma unroll
-    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) sources[j] = source_row(p.mm, tile, j * kLanes + lane);
+    for (int j = 0; j < 2 * kTileMaxBlocks; ++j) {
+      const int row = j * kLanes + lane;
+      sources[j] = source_row(p.mm, tile, kIsGemm ? row : lesser(row, greater(tile.rows - 1, 0)));
+    }
     Slot& slot = control.slots[ring.index];
     wait(control.freed[ring.index], ring.phase ^ 1);
 #pragma unroll
@@ -150,7 +158,7 @@ template <class Block> ITFS_DEVICE void schedule(const Block& block) {
     if (!kIsGemm) {
       // Claimed late, so that the last tiles go to the blocks that are really free.
       wait(control.wants_tile, phase);
-      index = read_lane(claim(), 0);
+      index = read_lane(start_claim(p), 0);
     } else {
       index = cursor.after(index, clusters);
     }

@@ -125,8 +125,13 @@ template <class Block> class ShortConsumer {
       rows_.advance(kShortRowStages);
     };
     const auto store = [&](int b) {
-      store_directly(block_.p.mm, tile, b * kTileBlockRows + first_row,
-                     block_.first_column(tile) + share() * kWidth, weights, accums[0]);
+      const Matmul& mm = block_.p.mm;
+      const LaneRows rows(mm, {0, 0, tile.first_row, tile.rows}, b * kTileBlockRows + first_row,
+                          2 * (block_.first_column(tile) + share() * kWidth), 2 * mm.n);
+      store_directly<kWidth, 2>(rows, false, [&](int i) {
+        return pack_pair(mm.out_dtype, accums[0][2 * i] * weights[i % 2],
+                         accums[0][2 * i + 1] * weights[i % 2]);
+      });
     };
     if (block_.overlap()) clear_overlap();
     start(place, parts, scales);

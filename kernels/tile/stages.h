@@ -22,8 +22,7 @@ template <class Block> class ConsumerStages {
   ITFS_DEVICE u32 address() const { return address_; }  // as operand_address() gives it
 
   ITFS_DEVICE void wait_full() const { wait(block_.control.full[ring_.index], ring_.phase); }
-  // Gathered rows need a fence, because cp.async writes them through the generic proxy and wgmma reads them
-  // through the async proxy.
+  // For the 16-bit loop: see kRelaysRows.
   ITFS_DEVICE void fence_gathered_rows() const {
     if (block_.gathers()) fence_proxy_async();
   }
@@ -36,7 +35,10 @@ template <class Block> class ConsumerStages {
 
   ITFS_DEVICE void next() {
     ring_.advance(block_.p.stages);
-    address_ = ring_.index ? address_ + stage_bytes(Block::kWidth, block_.p.blocks) / 16 : first_address_;
+    address_ = ring_.index ? address_ + block_.stage_pitch() / 16 : first_address_;
+    if (!kHasRowRing) return;
+    rows_ += block_.p.blocks * (kTileBlockBytes / 16);
+    if (rows_ == end_of_rows_) rows_ = first_rows_;
   }
 
   ITFS_DEVICE bool next_is_full() {
@@ -61,8 +63,9 @@ template <class Block> class ConsumerStages {
 
   // Starts the four wgmma of one step, for one block of rows.
   template <class Accum, int kAccums>
-  static ITFS_DEVICE void start_step(Accum (&accums)[kAccums], u32 stage, u32 w, int row_block, bool add) {
-    const u32 x = stage + Block::kWeightBytes / 16 + row_block * (kTileBlockBytes / 16);
+  ITFS_DEVICE void start_step(Accum (&accums)[kAccums], u32 stage, u32 w, int row_block, bool add) const {
+    const u32 x =
+        (kHasRowRing ? rows_ : stage + Block::kWeightBytes / 16) + row_block * (kTileBlockBytes / 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       wgmma<kOperand, 2 * kAccums>(accums, describe_operand(x + 2 * i), describe_operand(w + 2 * i),
@@ -76,7 +79,9 @@ template <class Block> class ConsumerStages {
   // The shuffle stops the compiler from recomputing this in every step.
   const int lane_row_ = read_lane(lane_index() / 4, lane_index());
   const u32 first_address_ = operand_address(block_.stage(0));
-  u32 address_ = first_address_;
+  const u32 first_rows_ = operand_address(block_.row_stage(0)),
+            end_of_rows_ = operand_address(block_.row_stage(block_.p.row_stages));
+  u32 address_ = first_address_, rows_ = first_rows_;
   Ring ring_;
   bool releases_;
   u32 empty_;

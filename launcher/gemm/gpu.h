@@ -65,7 +65,7 @@ inline int make_plan(const itfs_gemm_args& a, int processors, Knobs& knobs, Plan
     plan.stream = plan_stream(mm, kGemm, {}, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and both operands in float8_e4m3fn");
-    ITFS_TRY(plan_tile(mm, true, load, processors, knobs, plan.tile));
+    ITFS_TRY(plan_gemm_tile(mm, load, processors, knobs, plan.tile));
   } else {
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
     const bool as_bytes = staged_can_multiply_bytes(mm) && ITFS_MULTIPLIES_AS_BYTES(mm.x.dtype);

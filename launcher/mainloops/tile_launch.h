@@ -14,8 +14,7 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
   const int batches = is_one_of(mm.groups.layout, kBatched, kMasked) ? mm.groups.count : 1;
   const Extent prepared = {mm.w,         kTileStepBytes, mm.n,
                            steps_of(mm), kTileStepBytes, mm.n * i64(kTileStepBytes)};
-  const int box_rows =
-      plan.epilogue == kDirect ? plan.width : weight_box_rows(plan.epilogue, plan.width, plan.pairing);
+  const int box_rows = weight_box_rows(plan.epilogue, plan.width, plan.pairing);
   const auto encode_weights = [&](Mapped map, const Extent& weights) {
     return encode(p.maps[map], weights, kWeightStepBytes, box_rows >> mm.gated, 1 << mm.gated,
                   fetch_of(plan.fetch_256));
@@ -27,11 +26,11 @@ inline int encode_maps(TileParams& p, const TilePlan& plan) {
                     {mm.x.data, operand_bytes(mm), mm.groups.rows, batches, mm.x.stride, mm.x.group_stride},
                     kTileStepBytes, p.x_box_rows, 1, fetch_of(plan.fetch_256)));
   }
-  if (plan.epilogue == kDirect) return 0;
+  if (plan.stores_directly) return 0;
   const i64 out_bytes = mm.n * i64(bits_of(mm.out_dtype)) / 8;
   return encode(p.maps[kMapOfOut],
-                {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride},
-                store_bytes(plan.epilogue, plan.width), 16, 1, Fetch::k128);
+                {mm.out, out_bytes, mm.groups.rows, batches, mm.out_stride, mm.out_group_stride}, kStoreBytes,
+                16, 1, Fetch::k128);
 }
 
 // Whether TMA can load the scales. The alternative, in which threads copy them in every step, costs about 3%
@@ -48,7 +47,9 @@ inline bool can_copy_scales_in_bulk(const TileParams& p, bool is_padded) {
 // `is_padded`: x's scales may be read up to a multiple of four rows.
 inline TileParams tile_params(const Matmul& mm, const TilePlan& plan, bool is_padded) {
   TileParams p = {{}, mm};
-  p.blocks = plan.blocks, p.stages = plan.stages, p.stores_whole = plan.stores_whole;
+  p.blocks = plan.blocks, p.stages = plan.stages, p.row_stages = plan.row_stages;
+  p.stores_directly = plan.stores_directly, p.stores_whole = plan.stores_whole;
+  p.in_register_order = plan.in_register_order;
   p.split = plan.split, p.part_steps = ceil_div(steps_of(mm), plan.split);
   p.pairing = plan.pairing;
   p.x_box_rows = lesser(round_up(mm.groups.rows, 8), kTileBlockRows);
@@ -61,11 +62,6 @@ inline TileParams tile_params(const Matmul& mm, const TilePlan& plan, bool is_pa
 
 inline i64 most_tiles(const Matmul& mm, const TilePlan& plan) {
   return i64(mm.groups.count) * row_tiles(mm, plan) * column_tiles(mm, plan);
-}
-
-inline int shared_bytes(const TilePlan& plan) {
-  if (plan.epilogue == kDirect) return sizeof(TileControl) + kShortBytes;
-  return fixed_bytes(plan) + plan.stages * stage_bytes(plan.width, plan.blocks);
 }
 
 inline int launch_tile_gemm(Gpu& gpu, const Matmul& mm, const TilePlan& plan) {

@@ -15,9 +15,10 @@ struct TileKnobs : KnobLayout {
   Knob split = add({1, 2, 3, 4, 5, 6, 7, 8});
   Knob pairing = add({kAlone, kShareRows, kShareWeights});
   MatmulKnob cache = add_for_each_matmul({0, 1, 2, 3});  // read_once + 2 * fetch_256
-  MatmulKnob stores_whole = add_for_each_matmul({0, 1});
+  Knob stores_whole = add_switch();
   MatmulKnob stages = add_for_each_matmul({3, 4, 6, 8, 10});
   MatmulKnob prefetch_steps = add_for_each_matmul({0, 2, 4, 8, 16});
+  Knob stores_directly = add_switch();
 };
 constexpr TileKnobs kTileKnobs;
 
@@ -25,8 +26,8 @@ struct TilePlan {
   EpilogueKind epilogue;
   int width, blocks, split;
   Pairing pairing;
-  int stages, prefetch_steps;
-  bool stores_whole, only_tile, read_once, fetch_256;
+  int stages, row_stages, prefetch_steps;
+  bool stores_directly, in_register_order, stores_whole, only_tile, read_once, fetch_256;
 };
 
 inline EpilogueKind epilogue_of(const Matmul& mm) {
@@ -74,9 +75,14 @@ inline i64 tile_cycles(const Matmul& mm, Load load, int processors, int width, i
 
 inline int fixed_bytes(const TilePlan& plan) {
   return sizeof(TileControl) +
-         4 * consumers_of(plan.width) *
-             store_buffer_bytes(plan.epilogue, plan.width, plan.blocks, plan.stores_whole) +
+         !plan.stores_directly * 4 * consumers_of(plan.width) *
+             store_buffer_bytes(plan.width, plan.blocks, plan.stores_whole) +
          inbox_bytes(plan.width, plan.blocks, plan.split) + widened_bytes(plan.width);
+}
+
+inline int shared_bytes(const TilePlan& plan) {
+  if (plan.epilogue == kDirect) return sizeof(TileControl) + kShortBytes;
+  return fixed_bytes(plan) + ring_bytes(plan.width, plan.blocks, plan.stages, plan.row_stages);
 }
 
 inline int stages_that_fit(const TilePlan& plan) {
@@ -185,49 +191,77 @@ inline bool can_be_short(const Matmul& mm) {
          (by_block.data ? by_block.dtype == kFp32 : bool(mm.channel_scales.values.data));
 }
 
+// Prefetching down's weights while up ends pays only if they are few. More push each other out of L2.
+inline int choose_down_prefetch(const Matmul& mm, Load load, Knobs& knobs) {
+  const bool is_small = load.groups * mm.w_group_stride <= 32 << 20;
+  return knobs.choose(kTileKnobs.prefetch_steps[mm], is_small ? 4 : 0, /*offered=*/4);
+}
+
 inline TilePlan plan_short_down(const Matmul& mm, Load load, Knobs& knobs) {
   TilePlan plan = {kDirect, kShortWidth, kShortBlocks, 1, kAlone, kShortRowStages};
+  plan.stores_directly = plan.in_register_order = true;
   choose_cache_hints(mm, false, load, knobs, plan);
+  plan.prefetch_steps = choose_down_prefetch(mm, load, knobs);
   return plan;
 }
 
-inline int plan_tile(const Matmul& mm, bool is_gemm, Load load, int processors, Knobs& knobs,
-                     TilePlan& plan) {
-  plan = {epilogue_of(mm)};
-  ITFS_TRY(choose_tile_shape(mm, is_gemm, load, processors, knobs, plan));
-
-  if (is_gemm)
-    plan.pairing = Pairing(knobs.choose(kTileKnobs.pairing, preferred_pairing(mm, load, processors, plan)));
-  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
-  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
-               "contiguous tiles can't share weights");
-
-  choose_cache_hints(mm, is_gemm, load, knobs, plan);
-
+// A GEMM's last results are stored sooner from the registers, but the others leave the tensor cores idle for
+// longer.
+inline void choose_gemm_stores(const Matmul& mm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+  const i64 tiles = count_tiles(mm, load, plan.width, plan.blocks);
+  plan.stores_directly = !mm.prepared && knobs.choose(kTileKnobs.stores_directly, tiles <= 2 * processors);
+  if (plan.stores_directly) return;
   // Buffers for a whole tile of results are worth giving up a stage for when epilogues are frequent.
-  const bool ends_often = plan.pairing != kAlone && kByteOperands && plan.width == 128 &&
-                          count_tiles(mm, load, plan.width, plan.blocks) > 3 * processors &&
+  const bool ends_often = plan.pairing != kAlone && plan.width == 128 && tiles > 3 * processors &&
                           (plan.pairing == kShareWeights || steps_of(mm) <= 16);
   const int most_stages = stages_that_fit(plan);
   plan.stores_whole = true;
   const bool is_free = stages_that_fit(plan) >= lesser(most_stages, plan.width > 32 ? 4 : 6);
-  if (!always_stores_whole(plan.epilogue))
-    plan.stores_whole = knobs.choose(kTileKnobs.stores_whole[mm], is_free || ends_often);
+  plan.stores_whole = knobs.choose(kTileKnobs.stores_whole, is_free || ends_often);
+}
+
+inline int plan_gemm_tile(const Matmul& mm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+  plan = {kPlain};
+  ITFS_TRY(choose_tile_shape(mm, true, load, processors, knobs, plan));
+  plan.pairing = Pairing(knobs.choose(kTileKnobs.pairing, preferred_pairing(mm, load, processors, plan)));
+  ITFS_REQUIRE(plan.pairing == kAlone || (plan.split == 1 && processors >= 2), "this tile can't be paired");
+  ITFS_REQUIRE(plan.pairing != kShareWeights || mm.groups.layout != kContiguous,
+               "contiguous tiles can't share weights");
+  choose_cache_hints(mm, true, load, knobs, plan);
+  choose_gemm_stores(mm, load, processors, knobs, plan);
+
   plan.stages = stages_that_fit(plan);
   ITFS_REQUIRE(plan.stages >= 3, "this tile leaves no room to store it whole");
-  plan.only_tile = is_gemm && has_only_tile(mm, plan, processors);
+  plan.only_tile = has_only_tile(mm, plan, processors);
   if (plan.only_tile) {
     // Having more than about 64 KB of weights in flight for each SM only lets some SMs starve the others.
     const int stages = plan.width > 64 ? 3 : plan.width > 32 ? 4 : 6;
     plan.stages = lesser(plan.stages, knobs.choose(kTileKnobs.stages[mm], stages));
     const bool is_long = steps_of(mm) >= 24 * plan.split;
     plan.prefetch_steps = knobs.choose(kTileKnobs.prefetch_steps[mm], plan.width > 64 ? 2 : is_long ? 8 : 4);
-  } else if (!is_gemm) {
-    plan.stages = lesser(plan.stages, knobs.choose(kTileKnobs.stages[mm], 4, /*offered=*/3));
-    if (is_up(plan.epilogue))
-      plan.prefetch_steps = knobs.choose(kTileKnobs.prefetch_steps[mm],
-                                         2 * load.groups > mm.groups.count ? 2 : 0, /*offered=*/4);
   }
+  plan.row_stages = plan.stages;
+  return 0;
+}
+
+// For either matmul of a MoE layer.
+inline int plan_layer_tile(const Matmul& mm, Load load, int processors, Knobs& knobs, TilePlan& plan) {
+  plan = {epilogue_of(mm)};
+  ITFS_TRY(choose_tile_shape(mm, false, load, processors, knobs, plan));
+  choose_cache_hints(mm, false, load, knobs, plan);
+  plan.stores_directly = true;
+  // Only `combine` can put the columns back in order, and the batched form has none.
+  plan.in_register_order =
+      !is_up(plan.epilogue) && mm.groups.layout == kOffsets && mm.n % kDirectColumns == 0;
+
+  const int wanted = knobs.choose(kTileKnobs.stages[mm], 4, /*offered=*/3);
+  plan.row_stages = lesser(stages_that_fit(plan), wanted), plan.stages = plan.row_stages + 1;
+  if (!kHasRowRing || plan.stages > wanted || shared_bytes(plan) > kTileSharedBytes)
+    plan.stages = plan.row_stages;
+  plan.prefetch_steps = !is_up(plan.epilogue)
+                            ? choose_down_prefetch(mm, load, knobs)
+                            : knobs.choose(kTileKnobs.prefetch_steps[mm],
+                                           2 * load.groups > mm.groups.count ? 2 : 0, /*offered=*/4);
   return 0;
 }
 
@@ -236,7 +270,10 @@ inline int describe(const TilePlan& plan, char* text, int size) {
   return snprintf(text, size, "tile(%d x %d, split %d, stages %d, prefetch %d, cache %d%s%s%s)",
                   plan.blocks * kTileBlockRows, 2 * plan.width, plan.split, plan.stages, plan.prefetch_steps,
                   plan.read_once + 2 * plan.fetch_256, kPairings[plan.pairing],
-                  plan.stores_whole ? ", stores whole" : "", plan.epilogue == kDirect ? ", short" : "");
+                  plan.stores_whole      ? ", stores whole"
+                  : plan.stores_directly ? ", direct"
+                                         : "",
+                  plan.epilogue == kDirect ? ", short" : "");
 }
 
 }  // namespace itfs

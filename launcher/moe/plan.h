@@ -51,19 +51,23 @@ inline bool prefers_sorted_input(const Matmul& up, Load load) {
   return load.rows > 96 && up.n << up.gated >= (kByteOperands ? 2048 : 8192);
 }
 
-// The short down pays once there are results enough to keep its pipeline full.
+// The short down pays once there are blocks of rows enough to keep its pipeline full, however few rows each
+// has.
 inline bool prefers_short_down(const Matmul& down, Load load) {
-  return load.rows >= 16 && i64(load.groups) * load.rows * down.n * 2 >= 8 << 20;
+  return i64(load.groups) * greater(load.rows, int(kTileBlockRows)) * down.n * 2 >= 8 << 20;
 }
 
 // Where tile or weight-only is the other choice. Streaming starts sooner but reads a little more slowly, and
 // a popular expert, which may have a row for every token, reads its weights again for every eight.
-inline int most_streamed_rows(const Plan& plan, Load load) {
+inline int most_streamed_rows(const Plan& plan, Load load, int processors) {
   const Layer& layer = plan.layer;
   if (kWidensWeights && !plan.is_weight_only) return 16;
   const i64 weights = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) * 8 / kFormat.bits;
   if (weights < 256 << 20) return 4;
-  if (layer.routing.tokens > 16) return 0;
+  // With about one long tile of up for each SM, the last of them would leave memory idle.
+  const bool has_few_tiles =
+      !kByteOperands && !plan.is_weight_only && 2 * load.groups * ceil_div(layer.up.n, 128) < 3 * processors;
+  if (layer.routing.tokens > (has_few_tiles ? 32 : 16)) return 0;
   return weights < 1 << 30 ? 2 : 1;
 }
 
@@ -76,7 +80,7 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
                             ? weight_only::can_multiply(layer.up, layer.down, a.output_stride * 2)
                             : tile_can_multiply(layer.up) && tile_can_multiply(layer.down);
   const bool few_rows = !a.counts && layer.up.groups.rows <= kStreamMaxPairs &&
-                        load.rows <= (can_tile ? most_streamed_rows(plan, load) : 32);
+                        load.rows <= (can_tile ? most_streamed_rows(plan, load, processors) : 32);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
@@ -89,14 +93,14 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
         weight_only::plan_layer(layer.up, layer.down, a.a16, a.batch_invariant, load, processors, knobs);
   } else if (plan.mainloop == ITFS_MAINLOOP_TILE) {
     ITFS_REQUIRE(can_tile, "the tile mainloop needs sm_90a, and does not take every format and scale block");
-    ITFS_TRY(plan_tile(layer.up, false, load, processors, knobs, plan.tile[0]));
+    ITFS_TRY(plan_layer_tile(layer.up, load, processors, knobs, plan.tile[0]));
     // The short down's bits differ where its last step overlaps, and its results need combine to reorder
     // them.
     if (!a.batch_invariant && !a.counts && can_be_short(layer.down) &&
         knobs.choose(kTileKnobs.short_down, prefers_short_down(layer.down, load))) {
       plan.tile[1] = plan_short_down(layer.down, load, knobs);
     } else {
-      ITFS_TRY(plan_tile(layer.down, false, load, processors, knobs, plan.tile[1]));
+      ITFS_TRY(plan_layer_tile(layer.down, load, processors, knobs, plan.tile[1]));
     }
     // Smoothing differs by expert, so each pair needs its own row anyway.
     plan.sorts_input =

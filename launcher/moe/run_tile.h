@@ -54,7 +54,7 @@ inline int run_tiles(Gpu& gpu, const itfs_moe_args& a, Plan& plan) {
   lay_out_h(a, layer);
   ITFS_TRY(plan.sorts_input ? launch_sort_rows(gpu, prepare, up, s) : launch_prepare(gpu, prepare));
   ITFS_TRY(launch_tile_layer(gpu, up, layer.down, plan.tile, s.tile_counters, prepare.long_blocks));
-  return launch_combine(gpu, a, layer, s.row_of_pair, plan.tile[1].epilogue == kDirect);
+  return launch_combine(gpu, a, layer, s.row_of_pair, plan.tile[1].in_register_order);
 }
 
 }  // namespace itfs

@@ -32,6 +32,8 @@ def exact_calls(kind):
         yield itfs.asm_moe, *exact.moe_case(kind, tokens=210, experts=2, hidden=704, inter=192)
         if kind in ("bf16", "int8"):  # every kind of row in scratch memory is padded
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=496, inter=176)
+        if kind == "fp8_block":  # tiles of one step, which the relay of gathered rows must not outrun
+            yield itfs.asm_moe, *exact.moe_case(kind, tokens=12, experts=24, hidden=128, inter=64)
         if kind == "int8":  # the short down's second step overlaps its first
             yield itfs.asm_moe, *exact.moe_case(kind, tokens=70, experts=2, hidden=320, inter=144)
         if kind in ("bf16", "fp8_block", "int8"):
@@ -45,6 +47,9 @@ def exact_calls(kind):
             case = make_ragged(exact.gemm_case(kind, m=m, n=n, k=k, groups=3), random.Random(m))
             if m == 200:  # these go by TMA, the others by threads
                 case["lhs"] = case["lhs"][0], layouts.column_major(case["lhs"][1])
+            yield gemm, case, exact.gemm_result(case)
+        if kind == "normal":  # so many tiles that they go through the store buffers
+            case = exact.gemm_case(kind, m=136, n=1544, k=144)
             yield gemm, case, exact.gemm_result(case)
 
 
@@ -71,8 +76,8 @@ def test_every_tile_tactic_is_exact(kind):
             "break;\n    if (0) wait(control.filled",
             "a block that has ended",
         ),
-        ("normal", "epilogue.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
-        ("normal", "producer.h", "arrive_after_copies(control.full[stages.index]);", "", "never ends"),
+        ("normal", "buffered_store.h", "wait_for_stores<0>(), sync_warp();", "sync_warp();", "not exact"),
+        ("normal", "copy.h", "arrive_after_copies(", "void(", "never ends"),
         ("bf16", "scheduler.h", "arrive_after_copies(", "arrive(", "not exact"),
         ("normal", "kernel.h", "sync_cluster();", ";", "a block that has ended"),
         ("int8", "short_down.h", "sync_warps(5 + share(), 4);", "", "not exact"),
@@ -102,13 +107,14 @@ def test_those_calls_reach_every_tile_kernel_and_way_to_use_a_cluster():
     with emulate("sm_90a", processors=6, runs_kernels=False) as gpu:
         plans = [plan.description for kind in KINDS for *_, plan in results(exact_calls(kind), Mainloop.TILE)]
     launched = {launch.name for launch in gpu.launches if "tile" in launch.name}
-    assert launched == declared_kernels("itfs_tile") - {"itfs_tile_weight_only"}
+    assert launched == declared_kernels("itfs_tile") - declared_kernels("itfs_tile_weight")
     ways = (
         "shares rows",
         "shares weights",
         "split 3",
         "prefetch 4",
         "stores whole",
+        "direct",
         "sorted",
         "short",
     )
