@@ -50,7 +50,7 @@ ITFS_STAGED_KERNEL(itfs_staged_bytes, kLargeTile, kStagedBytes)
 ITFS_STAGED_KERNEL(itfs_staged_bytes_small, kSmallTile, kStagedBytes)
 #endif
 
-#if ITFS_FORMAT == ITFS_UINT4
+#if ITFS_FORMAT == ITFS_UINT4 || ITFS_FORMAT_NARROW_INPUT
 ITFS_STAGED_KERNEL(itfs_staged_fp16, kLargeTile, kFp16)
 ITFS_STAGED_KERNEL(itfs_staged_fp16_small, kSmallTile, kFp16)
 #endif

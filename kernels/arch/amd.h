@@ -2,6 +2,7 @@
 // hazard, and inserts every wait but that for copy_to_shared().
 #pragma once
 #include "arch/target.h"
+#include "common/pipeline.h"
 
 #define ITFS_DEVICE __attribute__((device, always_inline)) inline
 #define ITFS_BLOCK_SHARED __attribute__((shared))
@@ -106,7 +107,12 @@ ITFS_DEVICE void wait_for_copy_groups(int) {
   __builtin_amdgcn_s_waitcnt(kNoLoadsLeft);
 }
 
-ITFS_DEVICE void load_matrices(const void* from, u32* words);  // NVIDIA's alone
+// NVIDIA's alone.
+template <int kBytes> ITFS_DEVICE void copy_word_to_shared(void* to, const void* from, bool live);
+ITFS_DEVICE void make_copy_barrier(Barrier& barrier, int threads);
+ITFS_DEVICE void arrive_when_copied(Barrier& barrier);
+ITFS_DEVICE void wait_at_copy_barrier(Barrier& barrier, u32 phase);
+ITFS_DEVICE void load_matrices(const void* from, u32* words);
 
 ITFS_DEVICE void prefetch(const u8*, int) {}
 ITFS_DEVICE void prefetch_line(const u8*) {}
@@ -121,6 +127,7 @@ ITFS_DEVICE u32 as_bits(float value) { return bit_cast<u32>(value); }
 ITFS_DEVICE u32 pinned(u32 value) { return __builtin_amdgcn_mov_dpp(value, 0xe4, 0xf, 0xf, true); }
 ITFS_DEVICE float pinned(float value) { return value; }
 ITFS_DEVICE float round_to_even(float value) { return __builtin_rintf(value); }
+ITFS_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 ITFS_DEVICE float min_float(float a, float b) { return __builtin_fminf(a, b); }
 ITFS_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 ITFS_DEVICE float magnitude(float value) { return __builtin_fabsf(value); }

@@ -16,13 +16,6 @@ ITFS_DEVICE bool is_elected() {
   return elected;
 }
 
-// As pick_bytes(), but a nibble of 8 or more fills its byte with the sign of the byte that it picks.
-ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
-  u32 picked;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
-  return picked;
-}
-
 // word >> 16, by the multiplier and not the pipe for logic.
 ITFS_DEVICE u32 high_half(u32 word) {
   asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));

@@ -1,6 +1,7 @@
 // NVIDIA's intrinsics, for sm_80 and later.
 #pragma once
 #include "arch/target.h"
+#include "common/pipeline.h"
 
 #define ITFS_DEVICE __device__ __forceinline__
 #define ITFS_BLOCK_SHARED __shared__
@@ -97,10 +98,17 @@ ITFS_DEVICE const u8* offset_by(const void* base, u32 count, u32 stride) {
 
 // Like copy_16_bytes(), but one that is not `live` writes nothing. L2 fetches kFetchBytes at a time.
 template <int kFetchBytes> ITFS_DEVICE void copy_to_shared(void* to, const void* from, bool live) {
+  if (!live) return;
+  asm volatile("cp.async.cg.shared.global.L2::%2B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kFetchBytes));
+}
+
+// The same for 4 or 8 bytes, by way of L1.
+template <int kBytes> ITFS_DEVICE void copy_word_to_shared(void* to, const void* from, bool live) {
   asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::%3B [%0], [%1], 16;}" ::"r"(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], %3;}" ::"r"(
           shared_address(to)),
-      "l"(from), "r"(int(live)), "n"(kFetchBytes));
+      "l"(from), "r"(int(live)), "n"(kBytes));
 }
 
 ITFS_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;"); }
@@ -111,6 +119,29 @@ ITFS_DEVICE void wait_for_copy_groups(int pending) {
   if (pending == 2) return;
   asm volatile("cp.async.wait_group 1;" ::: "memory");
   if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
+
+// A barrier at which each of `threads` arrives by arrive_when_copied(), once its copies so far have landed.
+ITFS_DEVICE void make_copy_barrier(Barrier& barrier, int threads) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(threads) : "memory");
+}
+
+ITFS_DEVICE void arrive_when_copied(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900
+#define ITFS_POLL "try_wait"
+#else
+#define ITFS_POLL "test_wait"
+#endif
+
+// `phase` is the lowest bit of the number of times that the barrier has passed before.
+ITFS_DEVICE void wait_at_copy_barrier(Barrier& barrier, u32 phase) {
+  asm volatile("{.reg .pred p; again: mbarrier." ITFS_POLL
+               ".parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(&barrier)),
+               "r"(phase)
+               : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
@@ -153,6 +184,7 @@ ITFS_DEVICE u32 pinned(u32 value) {
 }
 
 ITFS_DEVICE float round_to_even(float value) { return rintf(value); }
+ITFS_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 ITFS_DEVICE float min_float(float a, float b) { return fminf(a, b); }
 
 // Unlike fmaxf, gives NaN if either is NaN.
@@ -181,6 +213,13 @@ ITFS_DEVICE float square_root(float value) {
 // Byte i of the result is byte number (nibble i of kSelector) of the 8 bytes (low, high).
 template <u32 kSelector> ITFS_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __byte_perm(low, high, kSelector);
+}
+
+// As pick_bytes(), but a nibble of 8 or more fills its byte with the sign of the byte that it picks.
+ITFS_DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
 }
 
 // (word & kMask) ^ kFlips. Left to itself, the compiler spends an instruction on each constant.

@@ -1,9 +1,6 @@
 // FP8, as e4m3fn or e4m3fnuz.
 #pragma once
 #include "numbers/numbers.h"
-#if ITFS_HOPPER
-#include "arch/hopper.h"
-#endif
 
 namespace itfs {
 
@@ -15,28 +12,33 @@ template <Dtype kDtype> ITFS_DEVICE bool has_nan(u32 word) {
   return (zero_if_nan - 0x01010101) & ~zero_if_nan & 0x80808080;
 }
 
+// Four values, with their exponents and mantissas kShift bits up in halves of two words, and their signs on
+// top.
+template <int kShift> ITFS_DEVICE void spread_fp8(u32 word, u32* wide) {
+  constexpr u32 kUsed = (0x8000 | 0x7f << kShift) * kBothHalves;
+#if ITFS_AMD
+  const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) wide[i] = select_bits<0x80008000>(spread[i], spread[i] >> 8 - kShift) & kUsed;
+#else
+  // Each byte's sign fills the byte above it, so that one shift places both.
+#pragma unroll
+  for (int i = 0; i < 2; ++i) wide[i] = permute(word, 0, i ? 0xb3a2 : 0x9180) << kShift & kUsed;
+#endif
+}
+
 // For an FP8 that the hardware does not convert.
 template <Dtype kDtype> ITFS_DEVICE void widen_fp8_by_bits(u32 word, u32* wide) {
   constexpr u32 kRebias = (kDtype == kFp8 ? 0x5c00 : 0x5800) * kBothHalves;  // 256 or 128
-  const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
+  spread_fp8<7>(word, wide);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    wide[i] = fma_fp16x2((spread[i] & 0x80008000) | (spread[i] >> 1 & 0x3f803f80), kRebias, 0);
-  }
+  for (int i = 0; i < 2; ++i) wide[i] = fma_fp16x2(wide[i], kRebias, 0);
   if (has_nan<kDtype>(word)) wide[0] = 0x7e00;
 }
 
 // Four values as bf16. The exponents are not rebiased, so each is 2^120 times too small, or 2^119 for fnuz.
 template <Dtype kDtype> ITFS_DEVICE void place_fp8_in_bf16(u32 word, u32* wide) {
-#if ITFS_HOPPER
-  // Each byte's sign fills the byte above it, so that one shift places both.
-#pragma unroll
-  for (int i = 0; i < 2; ++i) wide[i] = permute(word, 0, i ? 0xb3a2 : 0x9180) << 4 & 0x87f087f0;
-#else
-  const u32 spread[2] = {pick_bytes<0x1404>(word, 0), pick_bytes<0x3424>(word, 0)};
-#pragma unroll
-  for (int i = 0; i < 2; ++i) wide[i] = select_bits<0x80008000>(spread[i], spread[i] >> 4) & 0x87f087f0;
-#endif
+  spread_fp8<4>(word, wide);
   if (has_nan<kDtype>(word)) wide[0] = 0x7fc0;
 }
 

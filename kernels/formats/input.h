@@ -81,7 +81,8 @@ ITFS_DEVICE float fit_to_fp16(float (&values)[8], float largest) {
 // Converts a fetched vector to the 16-bit `operand` of a format with groups. The result is in the weights'
 // order, and has its scale multiplied in.
 ITFS_DEVICE Vec16 to_group_operand(const Input& x, const ScaledVec& raw, int smooth_index, Dtype operand) {
-  if (x.dtype == operand && !x.smooth.data) return in_weight_order(raw.vec);
+  const bool is_rounded = kFormat.has_narrow_input && x.fixed_scale;
+  if (x.dtype == operand && !x.smooth.data && !is_rounded) return in_weight_order(raw.vec);
   float values[8];
   const float scale = decode_vec(x, raw, smooth_index, values);
 #pragma unroll

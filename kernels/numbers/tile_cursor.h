@@ -25,9 +25,15 @@ class TileCursor {
   // After seek() has returned false, how many tiles there were.
   ITFS_DEVICE int tiles_passed() const { return read_lane(end_, kLanes - 1); }
 
+  // A lane's registers, for a caller that keeps them elsewhere from one seek() to the next.
+  ITFS_DEVICE Vec16 save() const { return {{u32(start_), u32(rows_), u32(row_tiles_), u32(end_)}}; }
+  ITFS_DEVICE void restore(const Vec16& saved) {
+    start_ = saved.words[0], rows_ = saved.words[1], row_tiles_ = saved.words[2], end_ = saved.words[3];
+  }
+
   // False when `index` is past the last tile.
   ITFS_DEVICE bool seek(int index, Tile& tile) {
-    while (index >= read_lane(end_, kLanes - 1)) {
+    while (!ballot(index < end_)) {
       first_group_ += kLanes;
       if (first_group_ >= group_count()) return false;
       load_groups();

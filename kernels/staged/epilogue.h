@@ -2,28 +2,29 @@
 #pragma once
 #include "epilogue/gate.h"
 #include "numbers/tile_cursor.h"
-#include "staged/mainloop.h"
+#include "staged/operands.h"
 
 namespace itfs {
 
 template <class Layout> class StagedEpilogue {
-  using Loop = StagedLoop<Layout>;
+  using Accums = PanelSums<float>[Layout::kStrips];
   static constexpr Dtype kOperand = Layout::kOperand;
-  // Up gives down its rows as operands, with a scale for each 128 columns.
-  static constexpr bool kRequantizes = !kIsGemm && kScalesAccums;
+  // Where bytes are multiplied, up gives down bytes, with a scale for each 128 columns.
+  static constexpr bool kRequantizes = !kIsGemm && Layout::kScalesX;
+  static constexpr bool kMayBeDown = !Layout::kRescales || kOperand == kBf16;
   // A lane's results for one token lie side by side: both tiles' rows, or just the first's if gated.
   using Values = float[2][kLaneTokens * kAccumRows];
 
  public:
-  ITFS_DEVICE StagedEpilogue(const Matmul& mm, typename Layout::Head& shared, const StagedTile& queued)
-      : mm_(mm), shared_(shared), queued_(queued) {}
+  ITFS_DEVICE StagedEpilogue(const Matmul& mm, typename Layout::Head& shared, u32 turn)
+      : mm_(mm), shared_(shared), turn_(turn) {}
 
   // Starts loads that arrive while the tile is multiplied: for each lane, the channel scale and bias of one
   // row of its panel, and the weight of one row of x. False if the block has no tile left.
   ITFS_DEVICE bool start() {
     look();
-    if (tile_.rows <= 0) return false;
-    multiplied_strips_ = read_lane(first_column_ < mm_.n ? ceil_div(u32(tile_.rows), kStripRows) : 0, 0);
+    if (!strips_) return false;
+    multiplied_strips_ = ballot(first_column_ < mm_.n) ? strips_ : 0;
     const PanelRow row = panel_row(mm_, lane_ % kPanelRows);
     const int column = lesser(first_column_ + row.column, mm_.n - 1), thread = panel_ * kLanes + lane_;
     const auto index = [&](const Scales& of) {
@@ -37,6 +38,11 @@ template <class Layout> class StagedEpilogue {
         scale_bits_ = load_scale_bits(mm_.channel_scales.values, index(mm_.channel_scales));
       if (mm_.bias.values.data) bias_bits_ = load_bits(mm_.bias.values, index(mm_.bias));
       if (mm_.row_weights && thread < tile_.rows) row_weight_ = mm_.row_weights[tile_.first_row + thread];
+      // x has one scale for each row, if it has any.
+      if (Layout::kRescales && kOperand == kFp16 && mm_.x.scales.values.data && thread < tile_.rows) {
+        const int source = source_row(mm_, {tile_.group, tile_.batch, tile_.first_row, tile_.rows}, thread);
+        row_weight_ *= static_cast<const float*>(mm_.x.scales.values.data)[source];
+      }
     }
     return true;
   }
@@ -44,32 +50,44 @@ template <class Layout> class StagedEpilogue {
   // None for a panel that lies past the last column.
   ITFS_DEVICE int multiplied_strips() const { return multiplied_strips_; }
 
-  ITFS_DEVICE void run(Loop& loop) {
+  // The accumulators count in `unit`: the even lanes have that of the panel's first half.
+  ITFS_DEVICE void run(Accums& accums, float unit) {
     look();
     if (const u32 thread = panel_ * kLanes + lane_; thread < Layout::kStrips * kStripRows)
-      shared_.row_weights[thread] = row_weight_;
-    share_channels();
+      row_weights()[thread] = row_weight_;
+    share_channels(unit);
     sync_block();
+    // Down's usual results take few instructions, and a short K leaves little else to do.
+    if (Layout::kDrifts && kMayBeDown && !is_activated(mm_) && is_bf16()) {
+#pragma unroll
+      for (int strip = 0; strip < Layout::kStrips; ++strip) {
+        if (strip < Layout::kSureStrips || strip < strips_) finish<true>(accums[strip], strip);
+      }
+      return;
+    }
     // The loop is rolled, since the gate's code is long.
 #pragma unroll 1
-    for (int strip = 0; strip * kStripRows < tile_.rows; ++strip) {
+    for (int strip = 0; strip < strips_; ++strip) {
       PanelSums<float> sums;
-      take<0, Layout::kStrips>(loop, strip, sums);
-      finish(sums, strip);
+      take<0, Layout::kStrips>(accums, strip, sums);
+      finish<false>(sums, strip);
     }
   }
 
  private:
+  ITFS_DEVICE float* row_weights() const { return shared_.row_weights[turn_ % 2]; }
+
   // It is done again after the loop over K, which can't spare the registers.
   ITFS_DEVICE void look() {
     const u32 thread = cold_thread_index();
     panel_ = thread / kLanes, lane_ = thread % kLanes;
-    tile_ = queued_;
-    tile_.rows = read_lane(tile_.rows, 0);
+    tile_ = shared_.tiles[turn_ % kQueuedTiles];
+    // The compiler knows that a vote's result is the same in every lane, and so that the loops don't diverge.
+    strips_ = count_lanes(ballot(int(lane_) * kStripRows < tile_.rows));
     first_column_ = (tile_.column * Layout::kPanels + panel_) * panel_columns(mm_);
   }
 
-  ITFS_DEVICE void share_channels() {
+  ITFS_DEVICE void share_channels(float unit) {
     constexpr bool kScaleVaries = !kIsGemm && kFormat.has_scales;
     const float factor = kDequantizedFactor<kOperand> * (Layout::kHalvesWeights ? 2 : 1) *
                          (kOperand == kFp8fnuz && mm_.x.dtype == kFp8 ? 2 : 1);
@@ -81,49 +99,59 @@ template <class Layout> class StagedEpilogue {
     for (int i = 0; i < 2 * kAccumRows; ++i) {
       const int holder = i / kAccumRows * 16 + mma_accum_row(lane_, i % kAccumRows * kLaneRows);
       scales_[i] = (kScaleVaries ? as_float(read_lane(as_bits(scale), holder)) : scale) * factor;
+      if (Layout::kRescales) scales_[i] *= as_float(read_lane(as_bits(unit), i / kAccumRows));
       biases_[i] = kIsGemm ? 0 : as_float(read_lane(as_bits(bias), holder));
     }
   }
 
   // Registers can't be indexed, so this branches its way to a strip's.
   template <int kFirst, int kEnd>
-  static ITFS_DEVICE void take(Loop& loop, int strip, PanelSums<float>& sums) {
+  static ITFS_DEVICE void take(Accums& accums, int strip, PanelSums<float>& sums) {
     constexpr int kMiddle = (kFirst + kEnd) / 2;
     if constexpr (kEnd - kFirst == 1) {
 #pragma unroll
       for (int i = 0; i < 8 * kStripTiles; ++i)
-        sums.sums[i / 4 % 2][i / 8][i % 4] = pinned(loop.accums[kFirst].sums[i / 4 % 2][i / 8][i % 4]);
+        sums.sums[i / 4 % 2][i / 8][i % 4] = pinned(accums[kFirst].sums[i / 4 % 2][i / 8][i % 4]);
     } else if (strip < kMiddle) {
-      take<kFirst, kMiddle>(loop, strip, sums);
+      take<kFirst, kMiddle>(accums, strip, sums);
     } else {
-      take<kMiddle, kEnd>(loop, strip, sums);
+      take<kMiddle, kEnd>(accums, strip, sums);
     }
   }
 
-  ITFS_DEVICE void finish(PanelSums<float>& sums, int strip) {
+  ITFS_DEVICE bool is_bf16() const {
+    return kFormat.bits == 16 ? kFormat.dtype == kBf16 : mm_.out_dtype == kBf16;
+  }
+
+  // kPlain: it is known that there is no activation, and that the results are bf16.
+  template <bool kPlain> ITFS_DEVICE void finish(PanelSums<float>& sums, int strip) {
     const int owner = mma_accum_row(lane_, 0) / (ITFS_AMD ? kAccumRows : 1);
-    const int column = first_column_ + owner * (2 * kAccumRows >> is_gated(mm_));
+    const int column = first_column_ + owner * (2 * kAccumRows >> (!kPlain && is_gated(mm_)));
     float weights[kLaneTokens];
     bool live[kLaneTokens];
 #pragma unroll
     for (int token = 0; token < kLaneTokens; ++token) {
       const int row = strip * kStripRows + lane_token(lane_, token);
-      weights[token] = shared_.row_weights[row];
+      weights[token] = row_weights()[row];
       live[token] = row < tile_.rows && column < mm_.n && (!kIsGemm || weights[token] != 0);
     }
     Values values;
+    // Left to itself, the compiler fuses only some of the additions, and a row's bits would depend on its
+    // place.
     const auto compute = [&](auto value_of) {
 #pragma unroll
       for (int i = 0; i < 2 * kLaneTokens * kAccumRows; ++i) {
         const int tile = i % 2, row = i / 2 % kAccumRows, token = i / 2 / kAccumRows,
                   channel = tile * kAccumRows + row;
         values[tile][i / 2] =
-            value_of(sums.at(tile, row, token) * scales_[channel], biases_[channel], weights[token]);
+            value_of(sums.at(tile, row, token), scales_[channel], biases_[channel], weights[token]);
       }
     };
-    if (!is_activated(mm_)) {
-      compute([](float sum, float bias, float weight) { return kIsGemm ? sum : (sum + bias) * weight; });
-      if (kFormat.bits == 16 ? kFormat.dtype == kBf16 : mm_.out_dtype == kBf16) {
+    if (kPlain || (kMayBeDown && !is_activated(mm_))) {
+      compute([](float sum, float scale, float bias, float weight) {
+        return kIsGemm ? sum * scale : multiply_add(sum, scale, bias) * weight;
+      });
+      if (kPlain || is_bf16()) {
         store<2, 16>(values, strip, column, live,
                      [](float low, float high) { return pack_pair<kBf16>(low, high); });
       } else {
@@ -133,14 +161,16 @@ template <class Layout> class StagedEpilogue {
       return;
     }
     if constexpr (!kIsGemm) {
-      compute([](float sum, float bias, float weight) { return sum * weight + bias; });
+      compute([](float sum, float scale, float bias, float weight) {
+        return multiply_add(sum * scale, weight, bias);
+      });
       activate_values(values);
       if constexpr (kRequantizes) requantize(values, strip, column, live);
       const auto pack = [](float low, float high) {
         if constexpr (Layout::kOperandBits == 8)
           return pack_bytes<kOperand>(low, high);
         else
-          return kRequantizes ? pack_pair<kFp16>(low, high) : pack_intermediate(kOperand, low, high);
+          return pack_intermediate(Layout::kRescales ? kBf16 : kOperand, low, high);
       };
       if (mm_.gated) {
         store<1, Layout::kOperandBits>(values, strip, column, live, pack);
@@ -196,9 +226,7 @@ template <class Layout> class StagedEpilogue {
       u32 largest = 0;  // magnitudes order as their bits do, and NaN comes last
 #pragma unroll
       for (int i = 0; i < 4; ++i) largest = greater(largest, greater(own.words[i], other.words[i]));
-      const float scale =
-          kOperand == kFp16 ? fp16_scale_for(as_float(largest)) : narrow_scale_for(as_float(largest));
-      const float inverse = kOperand == kFp16 ? inverse_of_power(scale) : fast_reciprocal(scale);
+      const float scale = narrow_scale_for(as_float(largest)), inverse = fast_reciprocal(scale);
 #pragma unroll
       for (int i = 0; i < 2 * kAccumRows; ++i) values[i % 2][token * kAccumRows + i / 2] *= inverse;
       if (!live[token] || column % kScaleBlock) continue;
@@ -233,12 +261,13 @@ template <class Layout> class StagedEpilogue {
 
   const Matmul& mm_;
   typename Layout::Head& shared_;
-  const StagedTile& queued_;
+  const u32 turn_;  // counts the block's tiles
   int multiplied_strips_ = 0;
   u32 scale_bits_ = 0, bias_bits_ = 0;
   float row_weight_ = 1;
 
   StagedTile tile_;
+  int strips_;
   u32 panel_, lane_;
   int first_column_;  // of the panel
   float scales_[2 * kAccumRows], biases_[2 * kAccumRows];

@@ -18,28 +18,33 @@ template <StagedSize kSize, Dtype kOperandType> struct StagedLayout {
   static constexpr int kOperandBits = bits_of(kOperand);
   static constexpr bool kWidensWeights = kFormat.bits < kOperandBits;
   static constexpr bool kMayShortenSteps = !kIsGemm && kScalesAccums && kWidensWeights;
+  // Block scales multiply either each step's sums, with x's scales, or the accumulators: see RunningScale.
+  static constexpr bool kScalesX = scales_x(kOperandBits);
+  static constexpr bool kRescales = kScalesAccums && !kScalesX;
   // gfx942 multiplies e4m3fn as fnuz, which halves each value.
   static constexpr bool kHalvesWeights = kOperand == kFp8fnuz && kFormat.dtype == kFp8;
 
-  static constexpr int kThreads = staged_shape(kSize).threads(), kPanels = staged_shape(kSize).panels;
-  static constexpr int kStrips = staged_shape(kSize).strips;
+  static constexpr StagedShape kShape = staged_shape(kSize, kOperandBits);
+  static constexpr bool kDrifts = kShape.drifts;
+  static constexpr int kThreads = kShape.threads(), kPanels = kShape.panels;
+  static constexpr int kStrips = kShape.strips, kSureStrips = kShape.sure_strips;
 
-  static constexpr int kStepK = StagedStep(kOperandBits).k, kXLines = StagedStep(kOperandBits).x_lines;
-  static constexpr int kWeightBytes = StagedStep(kOperandBits).weight_bytes;
-  static constexpr int kStripBytes = StagedStep(kOperandBits).strip_bytes();
+  static constexpr int kStepK = StagedStep(kSize, kOperandBits).k,
+                       kXLines = StagedStep(kSize, kOperandBits).x_lines;
+  static constexpr int kWeightBytes = StagedStep(kSize, kOperandBits).weight_bytes;
+  static constexpr int kStripBytes = StagedStep(kSize, kOperandBits).strip_bytes();
 
-  using Head = StagedHead<kSize>;
-  static constexpr int kPanelsAtOnce = StagedStep(kOperandBits).panels_at_once(staged_shape(kSize));
-  static constexpr int kGroupScales = StageParts(staged_shape(kSize), kOperandBits).group_scales;
-  static constexpr int kXScales = StageParts(staged_shape(kSize), kOperandBits).x_scales;
-  static constexpr int kBlockScales = StageParts(staged_shape(kSize), kOperandBits).block_scales;
-  static constexpr int kX = StageParts(staged_shape(kSize), kOperandBits).x;
+  using Head = StagedHead<kSize, kOperandBits>;
+  static constexpr int kPanelsAtOnce = StagedStep(kSize, kOperandBits).panels_at_once(kShape);
+  static constexpr int kStartsBytes = kPanels * kScaledRows * 4;
+  static constexpr int kXScales = StageParts(kSize, kOperandBits).x_scales;
+  static constexpr int kX = StageParts(kSize, kOperandBits).x;
 
   // Vector v of a row lies at v ^ swizzle, so that the lanes that read together use different banks.
   // Those are 8 adjacent lanes on NVIDIA. On AMD they hold rows 0-3 and 12-15 of one quarter of K,
   // and rows 4-11 of the next. The patterns repeat every 16 rows.
   static ITFS_SHARED_CODE u32 x_swizzle(u32 row, u32 line) {
-    if (!ITFS_AMD) return row % 2 * 5 ^ row / 2 % 4 ^ line * 2;
+    if (!ITFS_AMD) return row % 2 * 5 ^ row / 2 % 4 ^ line * (kWeightBytes == kLineBytes ? 0 : 2);
     const u32 swizzle = row % 8 ^ row / 8 % 2 * 5;
     return kXLines == 1 ? swizzle : (swizzle & 1) | (swizzle & 2) << 1 | swizzle >> 2 << 1;
   }

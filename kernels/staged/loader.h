@@ -1,10 +1,11 @@
 // Fills the stages. It runs some steps ahead of the multiplies and straight on into the block's next tile,
 // so memory stays busy while a tile is finished. Every thread takes part.
 //
-// All warps reach this work together, when the tensor cores have little else to do. So a usual step has few
-// instructions, and one branch leads to all that is rare.
+// Each instruction here takes time from the multiplies. So a usual step has few, and all that is rare is
+// apart.
 #pragma once
-#include "staged/scales.h"
+#include "staged/block_scales.h"
+#include "staged/group_scales.h"
 
 namespace itfs {
 
@@ -26,8 +27,9 @@ ITFS_DEVICE Vec16 vec_of(const Vec16& vec) { return vec; }
 #endif
 ITFS_DEVICE Vec16 vec_of(u64 bytes) { return {{u32(bytes), u32(bytes >> 32)}}; }
 
-// For each step: start_scales(), start_copy() for each of kCopies in order, and finish(). What can't go
-// straight to shared memory waits in registers in between. The first step is an empty one.
+// For each step: start_scales(), start_copy() for each of kCopies in order, finish(), and leave_the_usual()
+// if the next step is not usual. What can't go straight to shared memory waits in registers in between. The
+// first step is an empty one.
 template <class Layout> class StageLoader {
   static constexpr int kRowVecs = Layout::kWeightBytes / 16;
   static constexpr int kWeightRowsAtOnce = Layout::kThreads / kRowVecs, kXRowsAtOnce = Layout::kThreads / 8;
@@ -42,13 +44,15 @@ template <class Layout> class StageLoader {
   // gfx950 takes the first lane's place for a whole wave's copies.
   static constexpr bool kPlacesByWarp = ITFS_AMD && kCopiesToShared;
 
+  static constexpr int kNever = 0x7fffffff;
+
  public:
   static constexpr int kCopies = kWeightCopies + kXRows * Layout::kXLines;
 
-  ITFS_DEVICE StageLoader(const StagedParams& p, u8* shared, u32 stage, StagedTile* tiles)
+  ITFS_DEVICE StageLoader(const StagedParams& p, u8* shared, u32 stage, typename Layout::Head& head)
       : p_(p),
         mm_(p.mm),
-        tiles_(tiles),
+        head_(head),
         cursor_(p.mm.groups, is_contiguous() ? p.strips * kStripRows : kStripRows,
                 is_contiguous() ? 1 : p.strips, ceil_div(p.mm.n, Layout::kPanels * panel_columns(p.mm))),
         scales_(p, shared, stage),
@@ -59,6 +63,7 @@ template <class Layout> class StageLoader {
     x_place_ = stage + (thread / kStripVecs * Layout::kXLines * kStripVecs + thread % kStripVecs) * 16;
 #pragma unroll
     for (int& source : sources_) source = -1;
+    parked(0, thread_index()) = {};
   }
 
   ITFS_DEVICE void start_scales(u8* to) { scales_.start(to, k_); }
@@ -77,8 +82,9 @@ template <class Layout> class StageLoader {
       return;
     }
     const int row = (copy - kWeightCopies) / Layout::kXLines, line = (copy - kWeightCopies) % Layout::kXLines;
+    const u8* const first = mm_.x.data + x_[line];
     const u8* const from =
-        kIsGemm ? x_[line] + sources_[row] * mm_.x.stride : offset_by(x_[line], sources_[row], mm_.x.stride);
+        kIsGemm ? first + sources_[row] * mm_.x.stride : offset_by(first, sources_[row], mm_.x.stride);
     const bool live = sources_[row] >= least_source_[line];
     if constexpr (!kHoldsX) {
       copy_to_shared<128>(x_place(to, row, line), from, live);
@@ -88,7 +94,7 @@ template <class Layout> class StageLoader {
   }
 
   ITFS_DEVICE void finish(u8* to, u32 to_next) {
-    scales_.finish(to, k_, to_next);
+    scales_.finish(to, to_next);
     if constexpr (!kCopiesToShared) {
 #pragma unroll
       for (int i = 0; i < kWeightCopies; ++i) {
@@ -110,9 +116,26 @@ template <class Layout> class StageLoader {
 #pragma unroll
     for (const u8*& weights : weights_) weights += step_k() / 8 * kFormat.bits + jump;
 #pragma unroll
-    for (const u8*& x : x_) x += step_k() / 8 * kXBits;
-    if (k_ > last_usual_k_) leave_the_usual(to);
+    for (i64& x : x_) x += step_k() / 8 * kXBits;
     weight_place_ += to_next, x_place_ += to_next;
+  }
+
+  ITFS_DEVICE bool is_usual() const { return k_ <= p_.last_whole_k; }
+
+  // The next step is short, or in another tile. `moved` is what finish() was last given.
+  ITFS_DEVICE void leave_the_usual(u8* shared, int moved) {
+    const u32 thread = cold_thread_index();
+    if (const int extent = extent_at(k_ - step_k()); extent < Layout::kStepK) {
+      zero_past(extent, shared, moved, thread);
+      if (Layout::kDrifts) sync_block();  // the step's own barrier covers only copies
+    }
+    if (k_ >= mm_.k) next_tile(thread);
+    const int extent = extent_at(k_);
+#pragma unroll
+    for (int& copies : live_copies_) copies = weight_k(thread) < extent ? copies : 0;
+#pragma unroll
+    for (int line = 0; line < Layout::kXLines; ++line)
+      least_source_[line] = x_k(thread, line) < extent ? 0 : kNever;
   }
 
  private:
@@ -132,63 +155,54 @@ template <class Layout> class StageLoader {
   // What a thread's own stores must add to its places.
   static ITFS_DEVICE u32 lane_vecs(u32 thread) { return kPlacesByWarp ? thread % kLanes : 0; }
 
-  ITFS_DEVICE Vec16* weight_place(u8* to, int copy, u32 vecs = 0) const {
+  ITFS_DEVICE Vec16* weight_place(u8* to, int copy, int vecs = 0) const {
     return &at<Vec16>(to, weight_place_, copy * Layout::kThreads * 16) + vecs;
   }
 
-  ITFS_DEVICE Vec16* x_place(u8* to, int row, int line, u32 vecs = 0) const {
+  ITFS_DEVICE Vec16* x_place(u8* to, int row, int line, int vecs = 0) const {
     const int offset = row * Layout::kThreads * 16 * Layout::kXLines + line * kStripRows * kLineBytes;
     return &at<Vec16>(to, Layout::kXLines == 1 ? weight_place_ : x_place_, Layout::kX + offset) + vecs;
   }
 
-  // The next step is short, in another tile, or past the scales at hand. The places are still the last
-  // step's.
-  ITFS_DEVICE void leave_the_usual(u8* filled) {
-    const u32 thread = cold_thread_index();
-    if (const int extent = extent_at(k_ - step_k()); extent < Layout::kStepK)
-      zero_past(extent, filled, thread);
-    if (k_ >= mm_.k) next_tile(thread);
-    last_usual_k_ = lesser(p_.last_whole_k, scales_.refill(k_, thread));
-    const int extent = extent_at(k_);
-#pragma unroll
-    for (int& copies : live_copies_) copies = weight_k(thread) < extent ? copies : 0;
-#pragma unroll
-    for (int line = 0; line < Layout::kXLines; ++line)
-      least_source_[line] = x_k(thread, line) < extent ? 0 : kNever;
-  }
-
   // Both operands need zeros, since whatever was there might read as NaN.
-  ITFS_DEVICE void zero_past(int extent, u8* to, u32 thread) const {
+  ITFS_DEVICE void zero_past(int extent, u8* to, int moved, u32 thread) const {
+    const int vecs = lane_vecs(thread) - moved / 16;
 #pragma unroll
     for (int i = 0; i < kWeightCopies; ++i) {
-      if (weight_k(thread) >= extent) *weight_place(to, i, lane_vecs(thread)) = {};
+      if (weight_k(thread) >= extent) *weight_place(to, i, vecs) = {};
     }
 #pragma unroll
     for (int i = 0; i < kXRows * Layout::kXLines; ++i) {
       const int row = i / Layout::kXLines, line = i % Layout::kXLines;
-      if (least_source_[line] && sources_[row] >= 0) *x_place(to, row, line, lane_vecs(thread)) = {};
+      if (least_source_[line] && sources_[row] >= 0) *x_place(to, row, line, vecs) = {};
     }
+  }
+
+  // The loop over K can't spare registers for this. A slow warp may still be reading the last tile's.
+  ITFS_DEVICE Vec16& parked(u32 count, u32 thread) const {
+    return *reinterpret_cast<Vec16*>(head_.lane_groups[count % 2][thread % kLanes]);
   }
 
   ITFS_DEVICE void next_tile(u32 thread) {
     k_ = 0;
     Tile tile = {};
+    bool found;
+    cursor_.restore(parked(count_, thread));
+    // Only a GEMM has tiles of nothing but padding.
     do {
-      if (!cursor_.seek(index_, tile)) {
-        tile = {};
-        break;
-      }
+      found = cursor_.seek(index_, tile);
       index_ = cursor_.after(index_, grid_x());
-    } while (tile.group < 0);
+    } while (kIsGemm && found && tile.group < 0);
+    if (!found) tile = {};
     if (thread == 0)
-      tiles_[count_ % kQueuedTiles] = {tile.group, tile.batch, tile.first_row, tile.rows, tile.column};
-    ++count_;
+      head_.tiles[count_ % kQueuedTiles] = {tile.group, tile.batch, tile.first_row, tile.rows, tile.column};
+    parked(++count_, thread) = cursor_.save();
 
 #pragma unroll
     for (int i = 0; i < kXRows; ++i) sources_[i] = source_row(mm_, tile, thread / 8 + i * kXRowsAtOnce);
 #pragma unroll
     for (int line = 0; line < Layout::kXLines; ++line)
-      x_[line] = mm_.x.data + tile.batch * mm_.x.group_stride + x_k(thread, line) / 8 * kXBits;
+      x_[line] = tile.batch * mm_.x.group_stride + x_k(thread, line) / 8 * kXBits;
 
     const int columns = panel_columns(mm_), first_column = tile.column * Layout::kPanels * columns;
 #pragma unroll
@@ -225,15 +239,18 @@ template <class Layout> class StageLoader {
 
   const StagedParams& p_;
   const Matmul& mm_;
-  StagedTile* const tiles_;
+  typename Layout::Head& head_;
   TileCursor cursor_;
-  ScaleLoader<Layout> scales_;
+  Select<kFormat.has_groups, GroupScaleLoader<Layout>,
+         Select<kScalesAccums, BlockScaleLoader<Layout>, NoScaleLoader>>
+      scales_;
   int index_ = first_tile();  // of the next tile
   u32 count_ = 0;             // of the tiles so far
-  int k_, last_usual_k_ = -1;
+  int k_;
   u32 weight_place_, x_place_;
 
-  const u8 *weights_[kOwnRows] = {}, *next_[kOwnRows], *x_[Layout::kXLines] = {};
+  const u8 *weights_[kOwnRows] = {}, *next_[kOwnRows];
+  i64 x_[Layout::kXLines] = {};             // offsets: with pointers, nvcc 13.0 never finishes
   int live_copies_[kOwnRows] = {};          // whose columns are under n; none past the end of a row
   int sources_[kXRows];                     // the rows of x that the thread copies from, or -1
   int least_source_[Layout::kXLines] = {};  // that is copied: kNever past the end of a row

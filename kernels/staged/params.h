@@ -2,6 +2,7 @@
 #pragma once
 #include "arch/target.h"
 #include "common/matmul.h"
+#include "common/pipeline.h"
 #include "formats/format.h"
 
 // Whether the tensor cores take the weights as bytes. On Hopper that is the tile mainloop's work.
@@ -13,31 +14,44 @@ constexpr int kPanelRows = 32;  // of w: two tiles of the tensor core, which are
 constexpr int kStripRows = 16;  // of x; a tile does no work for its empty strips
 constexpr int kMostStages = 4;
 constexpr int kQueuedTiles = 8;  // with short rows, each stage may be of another tile
+constexpr int kCopyBarriers = 8;
 
-// Block scales, and those of x, multiply the accumulators. Group scales go into the weights.
+// Block scales multiply the accumulators. Group scales go into the weights.
 constexpr bool kScalesAccums = kFormat.has_scales && !kFormat.has_groups;
 
-// What the tensor cores multiply: 16-bit values, or else bytes. uint4 can also be multiplied as FP16.
-constexpr Dtype kStagedWide = kFormat.bits == 16 ? kFormat.dtype : kFormat.has_groups ? kBf16 : kFp16;
+// Whether x has a scale for each block too. It has none where a layer's x keeps 16 bits.
+ITFS_SHARED_CODE bool scales_x(int operand_bits) { return kIsGemm || operand_bits == 8; }
+
+// What the tensor cores multiply: 16-bit values, or else bytes. A layer may also ask for FP16.
+constexpr Dtype kStagedWide = kFormat.bits == 16 ? kFormat.dtype : kIsGemm ? kFp16 : kBf16;
 constexpr Dtype kStagedBytes = kFormat.dtype == kInt8 ? kInt8 : kNativeFp8;
 
 enum StagedSize : int { kLargeTile, kSmallTile };
 
 struct StagedShape {
-  int panels;  // of a tile, one for each warp
-  int strips;  // at most
-  int blocks;  // that a processor has registers for
+  int panels;       // of a tile, one for each warp
+  int strips;       // at most
+  int sure_strips;  // that are multiplied even if empty: with no branch, they hide a step's other work
+  int blocks;       // that a processor has registers for
+  bool drifts;      // whether it has the FragmentLoop and the DriftingRing
 
   ITFS_SHARED_CODE int threads() const { return panels * kLanes; }
   ITFS_SHARED_CODE int weight_rows() const { return panels * kPanelRows; }
 };
 
-ITFS_SHARED_CODE StagedShape staged_shape(StagedSize size) {
-  // As many strips as the registers hold without spilling, or gfx942's LDS.
-  if (size == kSmallTile) return {4, 4, ITFS_AMD ? 2 : 3};
-  if (ITFS_AMD) return {8, !kCopiesToShared || kScalesAccums ? 8 : kFormat.has_groups ? 12 : 16, 1};
-  return {8, kFormat.bits == 16 ? 10 : kFormat.zero_points ? 6 : 8, 1};
+// As many strips as the registers hold without spilling, or gfx942's LDS.
+ITFS_SHARED_CODE StagedShape staged_shape(StagedSize size, int operand_bits) {
+  if (ITFS_AMD) {
+    if (size == kSmallTile) return {4, 4, 0, 2};
+    if (operand_bits == 8) return {8, kCopiesToShared ? 12 : kFormat.dtype == kInt8 ? 8 : 10, 0, 1};
+    return {8, kIsGemm || !kCopiesToShared ? 8 : kFormat.has_scales ? 12 : 16, 0, 1};
+  }
+  if (size == kSmallTile) return {4, kFormat.has_groups ? 3 : 4, 1, 3};
+  if (scales_x(operand_bits)) return {8, 8, 2, 1};
+  return {8, kFormat.has_groups ? 8 : 10, 5, 1, true};
 }
+
+constexpr bool kHasLongSmallSteps = !ITFS_AMD && !kIsGemm && kScalesAccums && kFormat.bits == 8;
 
 // A step of K, when the tensor cores multiply values of `operand_bits`.
 struct StagedStep {
@@ -45,8 +59,10 @@ struct StagedStep {
   int k;
   int x_lines;  // of 128 bytes, in a row of x
 
-  ITFS_SHARED_CODE explicit StagedStep(int operand_bits)
-      : weight_bytes(kFormat.bits < operand_bits ? 64 : 128),
+  // Weights that are widened come 64 bytes at a time, so that x leaves room for enough stages. NVIDIA's small
+  // tile has room for 128 of a layer's 8-bit weights, which halves the work between its few multiplies.
+  ITFS_SHARED_CODE StagedStep(StagedSize size, int operand_bits)
+      : weight_bytes(kFormat.bits == operand_bits || (size == kSmallTile && kHasLongSmallSteps) ? 128 : 64),
         k(weight_bytes * 8 / kFormat.bits),
         x_lines(k * operand_bits / 8 / kLineBytes) {}
 
@@ -57,13 +73,13 @@ struct StagedStep {
   ITFS_SHARED_CODE int strip_bytes() const { return kStripRows * x_lines * kLineBytes; }
 };
 
-// The group scales that a lane needs in a step: it has a quarter of the step's K, in some rows of a panel.
-// A row's word holds the 16-bit scale, and then the zero point or the second group's scale.
-struct alignas(kPanelRows * 16 / kLanes) LaneScales {
-  static constexpr int kRows = kPanelRows * 4 / kLanes, kGroups = kFormat.groups == 16 ? 2 : 1;
-
-  u32 words[kRows];
-};
+// The rows of a panel that have scales of their own, and how many of those rows a lane multiplies. A block of
+// scales covers at least half a panel.
+constexpr int kScaledRows = kFormat.has_groups ? kPanelRows : 2;
+constexpr int kLaneScales = kFormat.has_groups ? kPanelRows * 4 / kLanes : 2;
+constexpr int kLaneGroups = kFormat.groups == 16 ? 2 : 1;  // in a lane's quarter of a step
+// The aligned unit in which scales are copied. A row of these formats may have 8 bytes of them in a step.
+using ScaleWord = Select<kFormat.zero_points || kFormat.groups == 16, u64, u32>;
 
 // What the multiplying side must know of a Tile.
 struct StagedTile {
@@ -71,32 +87,43 @@ struct StagedTile {
 };
 
 // Shared memory starts with this, and the stages follow.
-template <StagedSize kSize> struct alignas(kLineBytes) StagedHead {
+template <StagedSize kSize, int kOperandBits> struct alignas(kLineBytes) StagedHead {
   StagedTile tiles[kQueuedTiles];  // a ring; one with no rows follows the block's last
-  // In a GEMM, 1 for the rows to write and else 0.
-  float row_weights[staged_shape(kSize).strips * kStripRows];
-  alignas(16) float largest[kScalesAccums && !kIsGemm ? 2 * kStripRows : 1][8];  // of h, in each panel
+  Barrier barriers[kCopyBarriers];
+  alignas(16) int lane_groups[2][kLanes][4];  // the TileCursor's, which are the same in every warp
+  // In a GEMM, 1 for the rows to write and else 0. Tiles take turns, since a warp may be a tile behind.
+  float row_weights[2][staged_shape(kSize, kOperandBits).strips * kStripRows];
+  alignas(16) float largest[kOperandBits == 8 && !kIsGemm ? 2 * kStripRows : 1][8];  // of h, in each panel
 };
 
-// A stage: offsets of its parts in bytes. x comes last, with as many strips as the plan chose.
+// A stage holds the weights, any scales of x, as many strips of x as the plan chose, and the weights' scales.
+// These are offsets in bytes.
 struct StageParts {
-  int group_scales = 0;  // a LaneScales for each thread
-  int x_scales = 0;      // a float for each row
-  int block_scales = 0;  // a float for each half of a panel
-  int x = 0;             // [strip][line][row][128 bytes]
+  int x_scales = 0;  // a float for each row
+  int x = 0;         // [strip][line][row][128 bytes]
 
-  ITFS_SHARED_CODE StageParts(StagedShape shape, int operand_bits) {
-    group_scales = shape.weight_rows() * StagedStep(operand_bits).weight_bytes;  // after the weights
-    x_scales = group_scales + (kFormat.has_groups ? shape.threads() * sizeof(LaneScales) : 0);
-    block_scales = x_scales + (kScalesAccums ? shape.strips * kStripRows * 4 : 0);
-    x = round_up(block_scales + (kScalesAccums ? shape.panels * 8 : 0), kLineBytes);
+  ITFS_SHARED_CODE StageParts(StagedSize size, int operand_bits) {
+    const StagedShape shape = staged_shape(size, operand_bits);
+    x_scales = shape.weight_rows() * StagedStep(size, operand_bits).weight_bytes;
+    x = round_up(x_scales + (scales_x(operand_bits) ? shape.strips * kStripRows * 4 : 0), kLineBytes);
   }
+};
+
+// Where a stage has the weights' scales. See scale_copies.h.
+struct ScalePlaces {
+  int starts;   // an address for each scaled row; then the same for the zero points
+  int records;  // one for each scaled row
+  int record_bytes;
+  int zero_points;  // within a record
+  int size;         // of a scale, in bytes
 };
 
 // The fields after `stages` follow from the others, but the loop over K has no time to work them out.
 struct StagedParams {
   Matmul mm;
   int strips, stages;
+  int ahead;  // the steps from the one that is multiplied to the one that is copied
+  ScalePlaces scales;
   int stage_bytes;
   int wrap_bytes;     // from the last stage to the first
   int steps, step_k;  // a step is shortened to one block of scales, if that is narrower

@@ -69,12 +69,14 @@ ITFS_DEVICE void rewrite_vecs(const PrepareParams& p, const Input& x, bool widen
   for (int i = 0; i < kVecs; ++i) {
     const int column = first + i * kLanes * 8, smooth_index = expert * p.k + lesser(column, p.k - 8);
     const i64 scale_index = row * i64(ceil_div(p.k, kScaleBlock)) + (column >> kScaleShift);
-    const ScaledVec ready =
-        widens ? widen_vec(x, raw[i], smooth_index) : to_operand(p, x, raw[i], smooth_index);
+    const ScaledVec ready = !widens ? to_operand(p, x, raw[i], smooth_index)
+                            : p.out_scales
+                                ? widen_vec(x, raw[i], smooth_index)
+                                : ScaledVec{to_group_operand(x, raw[i], smooth_index, p.out_dtype)};
     if (column >= p.k) continue;
     if (widens) {
       reinterpret_cast<Vec16*>(out_row(p, row))[column >> 3] = ready.vec;
-      if (column % kScaleBlock == 0) p.out_scales[scale_index] = ready.scale;
+      if (p.out_scales && column % kScaleBlock == 0) p.out_scales[scale_index] = ready.scale;
     } else {
       store_operand(p, row, column, scale_index, ready);
     }
@@ -92,7 +94,7 @@ ITFS_DEVICE void rewrite_input(const PrepareParams& p, u32 stretch) {
 
   const Input& x = p.x;
   const int source = p.rows_are_pairs ? token_of_pair(routing, row) : row;
-  const bool widens = kWidens && p.out_dtype == kWide;
+  const bool widens = kWidens && p.out_dtype <= kFp16;
   if (kFormat.has_narrow_input && !widens && x.dtype <= kFp16 && !x.fixed_scale) {
     // The usual case, spelt out so that its code holds nothing else: it must keep up with memory.
     const Input plain = {x.data, x.dtype == kBf16 ? kBf16 : kFp16, x.stride, 0, {}, x.smooth};
@@ -154,7 +156,7 @@ ITFS_DEVICE void prepare(const PrepareParams& p) {
   if (block_x() < p.route_blocks) {
     sort_pairs(p, ceil_div(p.routing.tokens * p.routing.topk, p.route_blocks));
   } else if (kWidens && p.one_scale) {
-    widen_row(p, block_x());
+    widen_row(p, block_x() - p.route_blocks);
   } else {
     rewrite_input(p, u32(block_x() - p.route_blocks) * (kPrepareThreads / kLanes) + warp_index());
   }

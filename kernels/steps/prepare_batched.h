@@ -34,7 +34,7 @@ ITFS_DEVICE void prepare_batched(const PrepareParams& p) {
 #pragma unroll 1
   for (u32 stretch = block_x() * kWarps + warp_index(); stretch < end; stretch += grid_x() * kWarps) {
     const int row = stretch / stretches, first = stretch % stretches * kColumns + lane_index() * 8;
-    rewrite_vecs<1>(p, p.x, kWidens && p.out_dtype == kWide, expert * p.routing.tokens + row, row, expert,
+    rewrite_vecs<1>(p, p.x, kWidens && p.out_dtype <= kFp16, expert * p.routing.tokens + row, row, expert,
                     first, expert);
   }
 }

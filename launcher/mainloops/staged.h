@@ -12,11 +12,15 @@ struct StagedKnobs : KnobLayout {
 };
 constexpr StagedKnobs kStagedKnobs;
 
-// One architecture's GPUs differ in shared memory, so `strips` and `stages` are the most that a launch takes.
+// One architecture's GPUs differ in shared memory, so its numbers are the most that a launch takes.
 struct StagedPlan {
   Dtype operand;
   StagedSize size;
   int strips, stages;
+  int blocks;  // on each processor
+
+  StagedShape shape() const { return staged_shape(size, bits_of(operand)); }
+  StagedStep step() const { return {size, bits_of(operand)}; }
 };
 
 // Scales of the activations come every 128 columns, and 8-bit operands can have no finer ones.
@@ -24,68 +28,100 @@ inline bool staged_can_multiply_bytes(const Matmul& mm) {
   return ITFS_STAGES_BYTES && (!mm.block_scales.values.data || mm.block_scales.column_shift == kScaleShift);
 }
 
-inline Dtype staged_operand(const Matmul& mm, bool as_bytes) {
-  if (kFormat.has_groups) return mm.operand;
-  return as_bytes ? kStagedBytes : kStagedWide;
+inline bool has_fp16_rows(const Matmul& mm) {
+  return mm.x.dtype == kFp16 && !mm.x.smooth.data && !mm.x.fixed_scale;
 }
 
-inline int staged_columns(const Matmul& mm, StagedSize size) {
-  return staged_shape(size).weight_rows() >> mm.gated;
+inline Dtype staged_operand(const Matmul& mm, bool as_bytes) {
+  if (kFormat.has_groups) return mm.operand;
+  if (as_bytes) return kStagedBytes;
+  if (!kScalesAccums || mm.activation == kNoActivation) return kStagedWide;
+  // Weights widen to FP16 in fewer instructions, unless they are an FP8 that the GPU can't convert. Each row
+  // of x then needs a scale to fit FP16, which is not found for the batched form, and can't be known for h.
+  const bool is_cheaper = kFormat.dtype == kNativeFp8 || is_one_of(kFormat.dtype, kInt8, kInt4);
+  return has_fp16_rows(mm) || (is_cheaper && mm.groups.layout != kMasked) ? kFp16 : kBf16;
+}
+
+inline int staged_columns(const Matmul& mm, const StagedPlan& plan) {
+  return plan.shape().weight_rows() >> mm.gated;
+}
+
+inline i64 expected_tiles(const Matmul& mm, const StagedPlan& plan, Load load) {
+  return i64(load.groups) * ceil_div(load.rows, plan.shape().strips * kStripRows) *
+         ceil_div(mm.n, staged_columns(mm, plan));
 }
 
 inline StagedPlan plan_staged(const Matmul& mm, Dtype operand, Load load, int processors, Knobs& knobs) {
+  constexpr int kMostSmallRows = 48;
   StagedPlan plan = {operand, kLargeTile};
-  constexpr StagedShape kLarge = staged_shape(kLargeTile), kSmall = staged_shape(kSmallTile);
-  // Up finds the scale for a block of h within one tile.
-  if (!kScalesAccums || staged_columns(mm, kSmallTile) >= kScaleBlock) {
-    const i64 large_tiles = i64(load.groups) * ceil_div(load.rows, kLarge.strips * kStripRows) *
-                            ceil_div(mm.n, staged_columns(mm, kLargeTile));
-    // With group scales, large tiles measured faster on an H100 at few rows too.
-    const bool has_few_rows = !kFormat.has_groups && load.rows <= kSmall.strips * kStripRows * 3 / 4;
-    const bool is_small = has_few_rows || 2 * large_tiles <= processors;
+  // To give down bytes, up finds the scale for a block of h within one tile.
+  if (bits_of(operand) == 16 || staged_columns(mm, {operand, kSmallTile}) >= kScaleBlock) {
+    const bool is_small = load.rows <= kMostSmallRows || 2 * expected_tiles(mm, plan, load) <= processors;
     plan.size = StagedSize(knobs.choose(kStagedKnobs.size[mm], is_small ? kSmallTile : kLargeTile));
   }
+  // A block that would get no tile would only take stages from the others. Two allow for skewed routing.
+  plan.blocks =
+      lesser(i64(plan.shape().blocks), greater(ceil_div(expected_tiles(mm, plan, load), processors), i64(2)));
 
   // Room for twice the expected rows: an empty strip costs only shared memory.
   const Knob& strips = kStagedKnobs.strips[mm];
-  const bool is_contiguous = mm.groups.layout == kContiguous;
-  int offered = 0, wanted = 0;
-  while (offered < strips.count &&
-         strips.values[offered] <= lesser(staged_shape(plan.size).strips, is_contiguous ? 8 : 16))
-    ++offered;
+  const int most = lesser(plan.shape().strips, mm.groups.layout == kContiguous ? 8 : 16);
+  int offered = 1, wanted = 0;
+  while (strips.values[offered - 1] < most) ++offered;
   while (wanted + 1 < offered && strips.values[wanted] * kStripRows < 2 * i64(load.rows)) ++wanted;
-  plan.strips = knobs.choose(strips, strips.values[wanted], offered);
+  plan.strips = lesser(knobs.choose(strips, strips.values[wanted], offered), most);
   plan.stages = ITFS_AMD ? 2 : knobs.choose(kStagedKnobs.stages[mm], kMostStages);
   return plan;
 }
 
 inline int describe(const StagedPlan& plan, char* text, int size) {
   return snprintf(text, size, "staged(%d x %d, %d stages, %d-bit)", plan.strips * kStripRows,
-                  staged_shape(plan.size).weight_rows(), plan.stages, bits_of(plan.operand));
+                  plan.shape().weight_rows(), plan.stages, bits_of(plan.operand));
 }
 
-inline int stage_bytes(const StagedPlan& plan) {
-  const int bits = bits_of(plan.operand);
-  return StageParts(staged_shape(plan.size), bits).x + plan.strips * StagedStep(bits).strip_bytes();
+// The bytes of the aligned words that hold a step's `count` values of one row, wherever they start.
+inline int word_bytes(int count, int size, int word) { return round_up((count - 1) * size + word, word); }
+
+// Fills in the parts of a stage, and returns its size.
+inline int lay_out_stage(const Matmul& mm, const StagedPlan& plan, ScalePlaces& scales) {
+  const StagedShape shape = plan.shape();
+  const StagedStep step = plan.step();
+  const Scales& all = mm.block_scales;
+  const int size = bits_of(all.values.dtype) / 8, rows = kFormat.has_scales ? shape.panels * kScaledRows : 0;
+  const int count = kFormat.has_groups && all.column_stride ? ceil_div(step.k, 1 << all.column_shift) : 1;
+  scales.starts = StageParts(plan.size, bits_of(plan.operand)).x + plan.strips * step.strip_bytes();
+  scales.records = scales.starts + (mm.zero_points ? 8 : 4) * rows;
+  scales.zero_points = word_bytes(count, size, sizeof(ScaleWord));
+  scales.record_bytes =
+      scales.zero_points + (mm.zero_points ? round_up(word_bytes(count, 1, 4), sizeof(ScaleWord)) : 0);
+  scales.size = size;
+  return round_up(scales.records + rows * scales.record_bytes, kLineBytes);
 }
 
-// What a block needs besides its stages. The multiplies read ahead, by up to three strips on AMD.
+template <int kBits> int head_bytes(StagedSize size) {
+  return size == kLargeTile ? sizeof(StagedHead<kLargeTile, kBits>) : sizeof(StagedHead<kSmallTile, kBits>);
+}
+
+// What a block needs besides its stages. The multiplies read the sure strips, and a StripLoop reads ahead.
 inline int other_bytes(const StagedPlan& plan) {
-  const int strips_past = lesser(staged_shape(plan.size).strips - plan.strips, ITFS_AMD ? 3 : 1);
-  return (plan.size == kLargeTile ? sizeof(StagedHead<kLargeTile>) : sizeof(StagedHead<kSmallTile>)) +
-         strips_past * StagedStep(bits_of(plan.operand)).strip_bytes();
+  const int read = lesser(plan.shape().strips, plan.strips + (ITFS_AMD ? 3 : !plan.shape().drifts));
+  const int strips_past = greater(read, plan.shape().sure_strips) - plan.strips;
+  return (bits_of(plan.operand) == 8 ? head_bytes<8>(plan.size) : head_bytes<16>(plan.size)) +
+         strips_past * plan.step().strip_bytes();
 }
 
 // Cuts a plan down to a processor's shared memory, and returns how many blocks will share one.
 inline int fit_staged(StagedPlan& plan, const Matmul& mm, int shared_bytes) {
   constexpr int kLeastStages = kCopiesToShared ? 2 : 1, kReserved = ITFS_AMD ? 0 : 1024;  // for each block
   const auto stages_for = [&](int blocks) {
-    return ((shared_bytes + kReserved) / blocks - kReserved - other_bytes(plan)) / stage_bytes(plan);
+    ScalePlaces scales;
+    return ((shared_bytes + kReserved) / blocks - kReserved - other_bytes(plan)) /
+           lay_out_stage(mm, plan, scales);
   };
   // The contiguous layout's groups start at multiples of a power of two.
   while (stages_for(1) < kLeastStages || (mm.groups.layout == kContiguous && plan.strips & (plan.strips - 1)))
     --plan.strips;
-  int blocks = staged_shape(plan.size).blocks;
+  int blocks = plan.blocks;
   while (stages_for(blocks) < kLeastStages) --blocks;
   plan.stages = lesser(plan.stages, stages_for(blocks));
   return blocks;
@@ -99,14 +135,16 @@ inline Kernel& staged_kernel(const StagedPlan& plan) {
 }
 
 inline StagedParams staged_params(const Matmul& mm, const StagedPlan& plan) {
-  const StagedStep step(bits_of(plan.operand));
+  const StagedStep step = plan.step();
   const Scales& scales = mm.block_scales;
-  StagedParams p = {mm, plan.strips, plan.stages, stage_bytes(plan)};
+  StagedParams p = {mm, plan.strips, plan.stages};
+  p.ahead = greater(plan.shape().drifts ? ceil_div(plan.stages, 2) : plan.stages - 1, 1);
+  p.stage_bytes = lay_out_stage(mm, plan, p.scales);
   p.wrap_bytes = (1 - plan.stages) * p.stage_bytes;
   p.step_k = kScalesAccums && scales.values.data ? lesser(step.k, 1 << scales.column_shift) : step.k;
   p.steps = ceil_div(mm.k, p.step_k);
   p.last_whole_k = p.step_k < step.k ? -1 : mm.k - step.k;
-  p.copy_stride = mm.w_stride * step.panels_at_once(staged_shape(plan.size)) * (kPanelRows >> mm.gated);
+  p.copy_stride = mm.w_stride * step.panels_at_once(plan.shape()) * (kPanelRows >> mm.gated);
   return p;
 }
 
@@ -117,10 +155,10 @@ inline int launch_staged(Gpu& gpu, const Matmul& mm, StagedPlan plan) {
   const i64 row_tiles = ceil_div(groups.rows, plan.strips * kStripRows) *
                             i64(is_one_of(groups.layout, kBatched, kMasked) ? groups.count : 1) +
                         (groups.layout == kOffsets ? lesser(groups.count, groups.rows) - 1 : 0);
-  const i64 blocks = lesser(row_tiles * ceil_div(mm.n, staged_columns(mm, plan.size)), i64(resident));
-  Shape shape = overlapping(blocks, 1, staged_shape(plan.size).threads());
-  shape.shared_bytes = other_bytes(plan) + plan.stages * stage_bytes(plan);
+  const i64 blocks = lesser(row_tiles * ceil_div(mm.n, staged_columns(mm, plan)), i64(resident));
+  Shape shape = overlapping(blocks, 1, plan.shape().threads());
   const StagedParams p = staged_params(mm, plan);
+  shape.shared_bytes = other_bytes(plan) + plan.stages * p.stage_bytes;
   return gpu.launch(staged_kernel(plan), shape, &p, sizeof p);
 }
 

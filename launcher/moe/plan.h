@@ -57,12 +57,14 @@ inline bool prefers_short_down(const Matmul& down, Load load) {
   return i64(load.groups) * greater(load.rows, int(kTileBlockRows)) * down.n * 2 >= 8 << 20;
 }
 
-// Where tile or weight-only is the other choice. Streaming starts sooner but reads a little more slowly, and
-// a popular expert, which may have a row for every token, reads its weights again for every eight.
-inline int most_streamed_rows(const Plan& plan, Load load, int processors) {
+// Streaming starts sooner but reads a little more slowly, and a popular expert, which may have a row for
+// every token, reads its weights again for every eight. The other choice is tile or weight-only, or else
+// staged.
+inline int most_streamed_rows(const Plan& plan, Load load, int processors, bool can_tile) {
   const Layer& layer = plan.layer;
-  if (kWidensWeights && !plan.is_weight_only) return 16;
   const i64 weights = load.groups * (layer.up.w_group_stride + layer.down.w_group_stride) * 8 / kFormat.bits;
+  if (!can_tile) return !ITFS_AMD && kFormat.bits < 16 && weights >= 1 << 30 ? 12 : 32;
+  if (kWidensWeights && !plan.is_weight_only) return 16;
   if (weights < 256 << 20) return 4;
   // With about one long tile of up for each SM, the last of them would leave memory idle.
   const bool has_few_tiles =
@@ -80,7 +82,7 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
                             ? weight_only::can_multiply(layer.up, layer.down, a.output_stride * 2)
                             : tile_can_multiply(layer.up) && tile_can_multiply(layer.down);
   const bool few_rows = !a.counts && layer.up.groups.rows <= kStreamMaxPairs &&
-                        load.rows <= (can_tile ? most_streamed_rows(plan, load, processors) : 32);
+                        load.rows <= most_streamed_rows(plan, load, processors, can_tile);
   const int many_rows = can_tile ? ITFS_MAINLOOP_TILE : ITFS_MAINLOOP_STAGED;
   plan.mainloop = knobs.mainloop(few_rows && !a.batch_invariant ? ITFS_MAINLOOP_STREAM : many_rows);
   ITFS_REQUIRE(!a.batch_invariant || plan.mainloop == many_rows, "batch_invariant allows only one mainloop");
@@ -110,9 +112,8 @@ inline int plan_layer(const itfs_moe_args& a, int processors, Knobs& knobs, Plan
     ITFS_REQUIRE(plan.mainloop == ITFS_MAINLOOP_STAGED, "mainloop %d is unknown", plan.mainloop);
     const bool as_bytes =
         !a.a16 && staged_can_multiply_bytes(layer.up) && staged_can_multiply_bytes(layer.down);
-    const Dtype operand = staged_operand(layer.up, as_bytes);
-    plan.staged[0] = plan_staged(layer.up, operand, load, processors, knobs);
-    plan.staged[1] = plan_staged(layer.down, operand, load, processors, knobs);
+    plan.staged[0] = plan_staged(layer.up, staged_operand(layer.up, as_bytes), load, processors, knobs);
+    plan.staged[1] = plan_staged(layer.down, staged_operand(layer.down, as_bytes), load, processors, knobs);
   }
   ITFS_REQUIRE(knobs.understood(), "tactic %lld is not one of this call's", i64(a.tactic));
   return 0;

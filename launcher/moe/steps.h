@@ -67,7 +67,7 @@ inline int launch_prepare(Gpu& gpu, const PrepareParams& p) {
   }
   const i64 stretches = p.out ? input_rows(p) * i64(ceil_div(p.k, kPrepareColumns)) : 0;
   const i64 blocks =
-      p.one_scale ? input_rows(p) : p.route_blocks + ceil_div(stretches, kPrepareThreads / kLanes);
+      p.route_blocks + (p.one_scale ? input_rows(p) : ceil_div(stretches, kPrepareThreads / kLanes));
   return gpu.launch(kernel, overlapping(blocks, 1, kPrepareThreads), &p, sizeof p);
 }
 

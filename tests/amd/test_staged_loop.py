@@ -24,7 +24,7 @@ PHASES = {
 def test_no_read_of_an_operand_has_a_bank_conflict(arch, weights, operand):
     """A lane's other vectors differ from its first by an XOR that all lanes share. Bytes lie as bf16 does."""
     switches = switches_of(arch)
-    files = sources.snapshot("kernels/staged/mainloop.h", switches=switches)
+    files = sources.snapshot("kernels/staged/operands.h", switches=switches)
     files |= {
         f"kernels/arch/{p.name}": p.read_bytes() for p in Path(emulated.__file__).parent.glob("arch/*.h")
     }
@@ -43,5 +43,6 @@ def test_no_read_of_an_operand_has_a_bank_conflict(arch, weights, operand):
 
 
 @pytest.mark.parametrize("arch", PHASES)
-def test_mfmas_fill_three_quarters_of_the_bf16_loop(arch):
-    assert hot_loops.shipped(arch, "bf16").share >= 0.75
+@pytest.mark.parametrize(("weights", "share"), [("bf16", 0.75), ("fp8", 0.55)])
+def test_mfmas_fill_most_of_the_loop(arch, weights, share):
+    assert hot_loops.shipped(arch, weights).share >= share

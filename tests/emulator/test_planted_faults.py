@@ -12,15 +12,15 @@ from tests.ops.judge import FLOAT32_NOISE, assert_exact
 pytestmark = pytest.mark.emulated
 
 STREAM = "kernels/stream/kernel.h"
-KERNEL, LOOP, EPILOGUE = (f"kernels/staged/{name}.h" for name in ("kernel", "mainloop", "epilogue"))
-BARRIER, WAIT = "sync_block();", "wait_for_copy_groups(ahead - 1);"
+RING, OPERANDS, EPILOGUE = (f"kernels/staged/{name}.h" for name in ("ring", "operands", "epilogue"))
+BARRIER, WAIT = "sync_block();", "wait_for_copy_groups(p_.ahead - 1);"
 FAULTS = {
     "transposed_sums": ("gfx942", "bf16", Edit(STREAM, "mma_accum_row(", "mma_accum_token(")),
     "no_barrier_before_reading_sums": ("gfx942", "bf16", Edit(STREAM, BARRIER, "", -1)),
-    "nvidias_operand_layout": ("gfx942", "bf16", Edit(LOOP, "mma_line(lane)", "lane / 4")),
-    "no_barrier_before_overwriting_the_only_stage": ("gfx942", "bf16", Edit(KERNEL, BARRIER, ";", 1)),
-    "a_barrier_before_the_wait": ("gfx950", "bf16", Edit(KERNEL, f"{WAIT}\n      {BARRIER}", BARRIER + WAIT)),
-    "a_wait_for_one_step_too_few": ("sm_80", "bf16", Edit(KERNEL, "groups(ahead - 1)", "groups(ahead)")),
+    "nvidias_operand_layout": ("gfx942", "bf16", Edit(OPERANDS, "mma_line(lane)", "lane / 4")),
+    "no_barrier_before_overwriting_the_only_stage": ("gfx942", "bf16", Edit(RING, BARRIER, ";", 1)),
+    "a_barrier_before_the_wait": ("gfx950", "bf16", Edit(RING, f"{WAIT}\n    {BARRIER}", BARRIER + WAIT)),
+    "a_wait_for_one_step_too_few": ("sm_80", "bf16", Edit(RING, "ahead - 1)", "ahead)")),
     "no_barrier_before_reading_the_rows_weights": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, ";", 0)),
     "no_barrier_before_reading_the_largest_values": ("sm_120", "fp8", Edit(EPILOGUE, BARRIER, "", 1)),
 }
@@ -39,6 +39,22 @@ def test_a_fault_spoils_the_result(arch, mode, edit):
     # A tile that is read too soon may also point outside the tensors.
     with pytest.raises((AssertionError, itfs.Error), match=r"not exact|in block"):
         assert_exact(*run(arch, mode, mainloop, edit), noise=FLOAT32_NOISE)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Edit(RING, "steps_ - p_.ahead", "steps_ - p_.ahead - 1"),
+        Edit(EPILOGUE, "row_weights[turn_ % 2]", "row_weights[0]"),
+    ],
+    ids=["a_wait_for_the_step_before", "one_table_of_the_rows_weights"],
+)
+def test_a_fault_spoils_the_result_of_warps_that_drift_apart(edit):
+    case, want = exact.moe_case("bf16", tokens=150, experts=2, topk=1, hidden=64, inter=64)
+    with emulate("sm_100", processors=1):
+        assert_exact(itfs.asm_moe(**case), want, noise=FLOAT32_NOISE)
+    with emulate("sm_100", processors=1, edits=[edit]), pytest.raises(AssertionError, match="not exact"):
+        assert_exact(itfs.asm_moe(**case), want, noise=FLOAT32_NOISE)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 #pragma once
 #include "arch/fibers.h"
 #include "arch/target.h"
+#include "common/pipeline.h"
 
 #define ITFS_DEVICE inline
 #define ITFS_BLOCK_SHARED static thread_local
@@ -137,17 +138,52 @@ template <int kFetchBytes> void copy_to_shared(void* to, const void* from, bool 
   if (live) copy_16_bytes(static_cast<u8*>(to) + (ITFS_AMD ? thread_index() % kLanes * 16 : 0), from, true);
 }
 
+template <int kBytes> void copy_word_to_shared(void* to, const void* from, bool live) {
+  if (live) own_copies().push_back(start_copy(to, from, kBytes));
+}
+
 inline void end_copy_group() {
   for (emulator::Copy& copy : own_copies()) ++copy.groups_ended;
+}
+
+inline void land_groups(std::vector<emulator::Copy>& copies, int pending) {
+  auto next = copies.begin();
+  for (; next != copies.end() && next->groups_ended > pending; ++next) next->land();
+  copies.erase(copies.begin(), next);
 }
 
 // A copy lands as late as it may.
 inline void wait_for_copy_groups(int pending) {
   if (pending > 2) emulator::fail("too many groups of copies");
-  std::vector<emulator::Copy>& copies = own_copies();
-  auto next = copies.begin();
-  for (; next != copies.end() && next->groups_ended > pending; ++next) next->land();
-  copies.erase(copies.begin(), next);
+  land_groups(own_copies(), pending);
+}
+
+struct CopyBarrierState {
+  u32 threads : 10, arrivals : 10, phase : 1;
+  int groups;  // that each thread had ended when it arrived, or 0 once their copies have landed
+};
+
+inline int groups_of_thread[emulator::kMaxThreads];
+
+inline void make_copy_barrier(Barrier& barrier, int threads) {
+  reinterpret_cast<CopyBarrierState&>(barrier) = {u32(threads)};
+  memset(groups_of_thread, 0, sizeof groups_of_thread);
+}
+
+inline void arrive_when_copied(Barrier& barrier) {
+  auto& state = reinterpret_cast<CopyBarrierState&>(barrier);
+  end_copy_group();
+  state.groups = ++groups_of_thread[thread_index()];
+  if (++state.arrivals == state.threads) state.arrivals = 0, state.phase ^= 1;
+}
+
+// The copies land only when some thread has waited for them.
+inline void wait_at_copy_barrier(Barrier& barrier, u32 phase) {
+  auto& state = reinterpret_cast<CopyBarrierState&>(barrier);
+  emulator::wait_until([&] { return state.phase != phase; });
+  for (int thread = 0; state.groups && thread < state.threads; ++thread)
+    land_groups(emulator::fibers[thread].copies, groups_of_thread[thread] - state.groups);
+  state.groups = 0;
 }
 
 struct MatrixLoad {
@@ -196,6 +232,7 @@ inline u32 as_bits(float value) {
 
 template <class T> T pinned(T value) { return value; }
 inline float round_to_even(float value) { return __builtin_rintf(value); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float min_float(float a, float b) { return __builtin_fminf(a, b); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float magnitude(float value) { return __builtin_fabsf(value); }

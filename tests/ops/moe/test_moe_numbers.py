@@ -175,6 +175,19 @@ def test_zero_rows_blocks_and_scales_make_no_nan(target, mode):
     assert_moe(itfs.asm_moe(**target.put(case)), case)
 
 
+@pytest.mark.portable
+def test_block_scales_may_be_zero_negative_or_far_apart_along_a_row(target):
+    case = moe_case("fp8_block", tokens=4, experts=1, topk=1, hidden=768, inter=384, gated=False)
+    case["fc1_scale"] *= torch.tensor([0, 2.0**-10, -(2.0**10), 1e-30, 1, 0])
+    case["hidden_states"] *= torch.tensor([1, 2.0**10, 2.0**-10, 1, 1, 1]).repeat_interleave(128)
+    case["fc2_scale"] *= torch.tensor([[1, 0, -1], [2.0**-40, 2.0**-41, 0]]).repeat(3, 1)
+    case["fc2_scale"][0, 4], case["fc2_scale"][0, 5, 1] = 0, torch.nan
+    got, want = itfs.asm_moe(**target.put(case), a16=True).cpu(), reference.moe(**case)
+    for columns in (slice(0, 128), slice(128, 256)):
+        assert_close(got[:, columns], want[:, columns], reference.BOUND_16_BIT)
+    assert not got[:, 512:640].any() and got[:, 640:].isnan().all()
+
+
 @pytest.mark.parametrize("mode", ["bf16", "fp16", "fp8", "fp8_block", "int8", "int4"])
 def test_inputs_near_600_beside_inputs_near_a_hundredth(target, mode):
     case = moe_case(mode, tokens=32, hidden=1024, inter=512, experts=2)
