@@ -53,7 +53,18 @@ ITFS_DEVICE int read_xor_lane(int value, int mask) {
   return read_lane(value, thread_index() % kLanes ^ mask);
 }
 
-ITFS_DEVICE u32 largest_of_lanes(u32 value) { return __builtin_amdgcn_wave_reduce_max_u32(value, 2); }
+template <int kPattern> ITFS_DEVICE u32 larger_of_pair(u32 value) {
+  return greater<u32>(value, __builtin_amdgcn_update_dpp(0u, value, kPattern, 0xf, 0xf, true));
+}
+
+// Every lane must be active. clang's own wave_reduce_max is a loop that reads the lanes one by one.
+ITFS_DEVICE u32 largest_of_lanes(u32 value) {
+  constexpr int kXor1 = 0xb1, kXor2 = 0x4e, kMirror8 = 0x141, kMirror16 = 0x140;
+  value = larger_of_pair<kXor2>(larger_of_pair<kXor1>(value));
+  value = larger_of_pair<kMirror16>(larger_of_pair<kMirror8>(value));
+  const auto of_row = [&](int row) -> u32 { return __builtin_amdgcn_readlane(value, 16 * row); };
+  return greater(greater(of_row(0), of_row(1)), greater(of_row(2), of_row(3)));
+}
 
 ITFS_DEVICE int add_shared(int* counter, int value) {
   return __hip_atomic_fetch_add(counter, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
