@@ -46,6 +46,7 @@ def assert_routes(target, router, logits):
         (4096, 16, 2, 1, 40),
     ],
 )
+@pytest.mark.smoke
 def test_it_chooses_and_weights_as_the_reference(
     target, scores, experts, topk, groups, top_groups, group_top
 ):

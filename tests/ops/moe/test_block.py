@@ -95,6 +95,7 @@ def assert_exact_on(target, case):
 
 @pytest.mark.parametrize("rule", [{}, GROUPED, {"scores": "sqrt_softplus", "normalize": False}], ids=repr)
 @pytest.mark.parametrize(("mode", "tokens"), [("bf16", 1), ("fp8_block", 3), ("mxfp4", 8), ("fp8_block", 70)])
+@pytest.mark.smoke
 def test_logits_give_the_bits_of_the_routers_own_choice(target, mode, tokens, rule):
     case = target.put(with_logits(moe_case(mode, tokens=tokens, experts=12, topk=3, hidden=128), **rule))
     got = run(case, target.device)
@@ -131,6 +132,7 @@ def test_a_nan_logit_spoils_only_its_row_and_padding_goes_to_no_routed_expert(ta
 
 @pytest.mark.parametrize("tokens", [1, 5, 150])
 @pytest.mark.parametrize("mode", ["bf16", "fp8_block", "fp8_block_input", "int8", "nvfp4", "uint4_zero"])
+@pytest.mark.smoke
 def test_a_shared_expert_like_the_routed_ones_is_in_their_call(target, mode, tokens):
     with calls.recorded() as seen:
         assert_exact_on(target, exact_with_shared(mode, tokens))
