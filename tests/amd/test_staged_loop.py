@@ -30,6 +30,7 @@ def test_no_read_of_an_operand_has_a_bank_conflict(arch, weights, operand):
     }
     files["places.cpp"] = Path(__file__).with_name("lds_places.cpp").read_bytes()
     flags = [*flags_of(switches | Config("moe", weights, arch).defines), f"-DITFS_OPERAND={operand}"]
+    flags.append('-DITFS_ONLY_KERNEL=""')
     with sources.unpacked(files, "lds-places") as folder:
         subprocess.run(["g++", "-std=c++17", *flags, "-Ikernels", "places.cpp"], cwd=folder, check=True)
         lines = subprocess.check_output([folder / "a.out"], text=True).splitlines()
