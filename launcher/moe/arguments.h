@@ -9,6 +9,11 @@ inline int id_count(const itfs_moe_args& a) {
   return a.expert_mask || a.expert_map ? a.global_experts : a.experts;
 }
 
+// A layer of one expert needs no ids.
+inline bool is_lone_expert(const itfs_moe_args& a) {
+  return a.experts == 1 && !(a.topk_ids || a.logits || a.counts);
+}
+
 // A layer's shared expert, as a layer of one expert that every token visits.
 inline itfs_moe_args shared_layer(itfs_moe_args a) {
   a.w1 = a.shared_w1, a.w2 = a.shared_w2;

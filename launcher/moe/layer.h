@@ -141,8 +141,8 @@ inline Routing layer_routing(const itfs_moe_args& a, const Scratch& s) {
     routing.shared_weights = {a.shared_weight, Dtype(a.shared_weight_dtype)};
     routing.shared_weights_stride = a.shared_weight_stride;
     routing.routed_scale = routing.scale, routing.scale = 1;
-  } else if (a.experts == 1 && !a.topk_ids && !a.logits && !a.counts) {
-    // A layer of one expert that has no ids is a shared expert alone.
+  } else if (is_lone_expert(a)) {
+    // Its one slot has no ids, as a shared expert's has none.
     routing.has_shared = true;
     routing.shared_weights = routing.weights, routing.shared_weights_stride = routing.weights_stride;
   }

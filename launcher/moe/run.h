@@ -58,7 +58,7 @@ inline int run(const itfs_moe_args& a) {
   Knobs knobs(a.tactic);
   Plan plan;
   ITFS_TRY(make_plan(a, gpu.processors(), knobs, plan));
-  if (!a.shared_w1 || plan.layer.routing.has_shared) return run_plan(gpu, a, plan);
+  if (!a.shared_w1 || plan.layer.up.shared.w) return run_plan(gpu, a, plan);
   ITFS_TRY(run(shared_part(a)));
   return run_plan(gpu, routed_part(a), plan);
 }

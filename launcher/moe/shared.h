@@ -6,9 +6,10 @@
 
 namespace itfs {
 
-// Each of these options would have to treat the shared expert's rows differently from the others.
+// Each of these options would have to treat the shared expert's rows differently from the others. And only
+// one slot may lack ids.
 inline bool may_join_shared(const itfs_moe_args& a) {
-  return a.shared_w1 && a.topk < kMaxTopk && a.experts < kMaxExperts &&
+  return a.shared_w1 && !is_lone_expert(a) && a.topk < kMaxTopk && a.experts < kMaxExperts &&
          !(a.expert_mask || a.w1_bias || a.w2_bias || a.weight_on_input);
 }
 

@@ -11,7 +11,7 @@ import itfs
 from itfs import abi
 from itfs.reference import cases
 from itfs.runtime import calls, memo
-from tests.ops.judge import assert_same_bits
+from tests.ops.judge import assert_moe, assert_same_bits
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,17 @@ def test_a8_scale_means_nothing_beside_16_bit_input(target, monkeypatch):
     want = itfs.asm_moe(**case)
     changed = change_field(monkeypatch, abi.MOE, "a8_scale", lambda _: scale.data_ptr())
     assert_same_bits(itfs.asm_moe(**case), want)
+    assert changed
+
+
+@pytest.mark.portable
+def test_one_routed_expert_needs_no_ids_beside_a_shared_one(target, monkeypatch):
+    case, shared = (cases.moe_case(tokens=3, experts=1, topk=1, hidden=64, inter=64, seed=n) for n in (0, 1))
+    case["shared"] = shared["w1"], shared["w2"]
+    on_device = target.put(case)
+    layer = itfs.MoE(on_device["w1"], on_device["w2"], shared=on_device["shared"])
+    changed = change_field(monkeypatch, abi.MOE, "topk_ids", lambda _: 0)
+    assert_moe(layer(*(on_device[name] for name in ("hidden_states", "topk_weight", "topk_ids"))), case)
     assert changed
 
 
