@@ -37,7 +37,7 @@ inline int plan_streams(Plan& plan, Load load, int processors, Knobs& knobs) {
   const bool is_short =
       plan.layer.down.k * routing.topk <= 8192 && ceil_div(plan.layer.down.n, 32) >= processors;
   const bool by_token = can_sum && knobs.choose(kStreamKnobs.sums_slots,
-                                                routing.tokens == 1 && routing.id_count == routing.experts &&
+                                                routing.tokens == 1 && routing.id_count <= routing.experts &&
                                                     !routing.mask.data && is_short);
   plan.stream[0] = plan_stream(plan.layer.up, kUp, routing, load, processors, knobs);
   plan.stream[1] =
