@@ -23,6 +23,7 @@ def launches():
     runtime, routing = stand_in("gfx942"), cases.routing(4, 2, 2)
     with devices.override("cpu", "gfx942", runtime.path):
         itfs.moe_sorting(**routing, num_experts=2)
+        itfs.Router(2)(routing["topk_weight"])
         for mainloop in (Mainloop.STREAM, Mainloop.STAGED):
             with calls.forced(mainloop):
                 itfs.asm_moe(**cases.moe_case("fp8"))

@@ -117,11 +117,11 @@ def test_a_damaged_entry_is_rebuilt(site):
 
 def test_a_full_disk_is_a_clear_error_and_leaves_no_partial_file(site):
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, resource.RLIM_INFINITY))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, resource.RLIM_INFINITY))
 
     # Only the cache's own write meets the limit: the library is larger, and its sources are smaller.
     site.tool("cxx", 'ulimit -f unlimited; exec g++ "$@"')
-    site.write("kernels/answer.h", "constexpr int kAnswer = 42; ITFS_EXPORT char ballast[20000] = {1};")
+    site.write("kernels/answer.h", "constexpr int kAnswer = 42; ITFS_EXPORT char ballast[80000] = {1};")
     assert f"can't write {site.cache}" in site.error(preexec_fn=limit_file_size, PYTHONDONTWRITEBYTECODE="1")
     assert site.cached() == []
     assert site.call() == "42 cpu"
