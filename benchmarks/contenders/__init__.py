@@ -29,8 +29,13 @@ def _of_its_kind(cell: Cell) -> tuple[Contender, ...]:
     return _MOE if isinstance(cell, MoeCell) else _GEMM
 
 
+def _has_mode(contender: Contender, cell: Cell) -> bool:
+    return not contender.modes or cell.mode in contender.modes
+
+
 def named(name: str, cell: Cell) -> Contender:
-    return next(contender for contender in _of_its_kind(cell) if contender.name == name)
+    """Two contenders may have one name, for different modes."""
+    return next(c for c in _of_its_kind(cell) if c.name == name and _has_mode(c, cell))
 
 
 def serving(cell: Cell, machine: Machine) -> list[Contender]:
@@ -38,5 +43,5 @@ def serving(cell: Cell, machine: Machine) -> list[Contender]:
     return [
         c
         for c in _of_its_kind(cell)
-        if (not c.modes or cell.mode in c.modes) and c.takes(cell) and machine.has.issuperset(c.needs)
+        if _has_mode(c, cell) and c.takes(cell) and machine.has.issuperset(c.needs)
     ]

@@ -173,6 +173,13 @@ def test_the_reference_agrees_with_asm_moe_on_grouped_weights_and_each_gate(monk
     assert worst_row_error(ours.moe(case)(0), case.expected) < 0.01
 
 
+def test_a_job_s_name_finds_the_contender_that_serves_its_cell():
+    machine = Machine("cuda", "GPU", frozenset({"nvidia", "hopper", "vllm", "humming", "flashinfer"}), None)
+    for cell in (cell for suite in cells.SUITES.values() for cell in suite.cells):
+        for contender in contenders.serving(cell, machine):
+            assert contenders.named(contender.name, cell) is contender
+
+
 def test_each_forced_path_is_compared_with_the_best_peer():
     figures = {"itfs-compute_90": 10, "itfs-compute_80": 40, "vllm": 30, "vllm-sweep": 20}
     text = report.markdown(
