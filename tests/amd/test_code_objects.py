@@ -74,7 +74,8 @@ def test_the_hot_loops_hold_mfma_and_16_byte_loads(config, tmp_path):
 def loops(listing):
     """For each backward branch, the instructions that it repeats."""
     code = [(int(at, 16), text) for text, at in re.findall(r"^\t(.*?) *// (\w+):", listing, re.MULTILINE)]
+    places = {at: place for place, (at, _) in enumerate(code)}
     for end, text in code:
         if (branch := re.fullmatch(r"s_c?branch\w* (\d+)", text)) and int(branch[1]) >= 2**15:
             start = end + 4 * (1 + int(branch[1]) - 2**16)
-            yield " ".join(text for at, text in code if start <= at <= end)
+            yield " ".join(text for _, text in code[places[start] : places[end] + 1])

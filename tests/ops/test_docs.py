@@ -13,6 +13,7 @@ from itfs.catalogue import TARGETS
 from itfs.modes import MODES
 from itfs.ops.moe.checks import moe_problem
 from itfs.reference.cases import moe_case
+from itfs.toolchain.targets import switches_of
 from tests.targets import planner
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -43,7 +44,9 @@ def modes_table():
     problems = [moe_problem(moe_case(name, experts=8, hidden=256, inter=256)) for name in MODES]
     columns = {}  # targets that choose alike share a column
     for arch in TARGETS:
-        columns.setdefault(tuple(mainloops(problem, arch) for problem in problems), []).append(arch)
+        # A launcher knows its architecture only by its switches.
+        alike = next(other for other in TARGETS if switches_of(other) == switches_of(arch))
+        columns.setdefault(tuple(mainloops(problem, alike) for problem in problems), []).append(arch)
     rows = [["Mode", "Weights and options", *(", ".join(archs) for archs in columns.values())]]
     rows.append(["---"] * len(rows[0]))
     for (name, mode), *cells in zip(MODES.items(), *columns, strict=True):
