@@ -127,10 +127,9 @@ def test_a_peer_that_never_compiles_is_given_up_and_costs_the_others_nothing(mon
 
     monkeypatch.setattr(Worker, "call", call)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    runner.compile_peers(
-        None, [runner.Job("moe", c, n) for c in cells.MOE_CELLS for n in ("deepgemm", "vllm")], 30
-    )
-    assert calls == {"deepgemm": 4, "vllm": len(cells.MOE_CELLS) + 1}
+    served = [cell for cell in cells.MOE_CELLS if cell.mode == "fp8-block"]
+    runner.compile_peers(None, [runner.Job("moe", c, n) for c in served for n in ("deepgemm", "vllm")], 30)
+    assert calls == {"deepgemm": 4, "vllm": len(served) + 1}
 
 
 def test_a_slow_plain_read_scales_the_floor():
